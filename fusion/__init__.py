@@ -1,0 +1,6 @@
+"""Block-term bilinear fusion layers that find their own ranks."""
+
+from fusion.btd import BTDFusion
+from fusion.pruner import LayerCollapseWarning, RankPruner
+
+__all__ = ["BTDFusion", "LayerCollapseWarning", "RankPruner"]

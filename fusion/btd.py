@@ -1,0 +1,167 @@
+"""The rank-(Lr, Lr, 1) block-term fusion layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusion.tensors import check_inputs, dropout, replace_data
+
+ROOT_OFFSET = 0.01  # Bounds the slope of the signed square root at zero.
+
+
+class BTDFusion(nn.Module):
+    """A bilinear map of two vectors whose tensor is a sum of rank-(Lr, Lr, 1) terms.
+
+    For block r with Lr columns::
+
+        z[r] = sum((a[l] @ x) * (b[l] @ y) for l in columns_of(r))
+        output = sum(z[r] * c[r] for r in blocks)
+
+    The columns of all blocks are packed as the rows of `a` and `b`, and `block_index` names the
+    block of each, so ragged ranks cost nothing. Leading dimensions of the inputs broadcast.
+
+    Args:
+        input_dims: Sizes of the last dimensions of x and y.
+        output_dim: Size of the last dimension of the output.
+        blocks: The number of blocks R at the start.
+        rank: The rank of every block, or one rank for each block (which then sets R).
+        normalize: Pass z through a signed square root and an L2 normalisation to length `gain`.
+        dropout: Probability of dropping a column's product in training.
+        bias: Add a bias to each projection of x and y, and to the output.
+        bias_scales: The constants that multiply the biases of x's and y's projections.
+        gain: The length of the normalised z.
+    """
+
+    block_index: Tensor
+    live: Tensor
+
+    def __init__(
+        self,
+        input_dims: Sequence[int],
+        output_dim: int,
+        blocks: int = 512,
+        rank: int | Sequence[int] = 5,
+        *,
+        normalize: bool = True,
+        dropout: float = 0.0,
+        bias: bool = True,
+        bias_scales: tuple[float, float] = (1.0, 1.0),
+        gain: float = 8.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        ranks = [rank] * blocks if isinstance(rank, int) else list(rank)
+        if len(input_dims) != 2 or min(*input_dims, output_dim) < 1:
+            raise ValueError(
+                f"need two input sizes and an output size of at least 1, "
+                f"not {input_dims} and {output_dim}"
+            )
+        if not ranks or min(ranks) < 1:
+            raise ValueError(f"blocks and ranks must be at least 1, not {blocks} and {rank}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+        self.input_dims = (input_dims[0], input_dims[1])
+        self.output_dim = output_dim
+        self.normalize = normalize
+        self.dropout = dropout
+        self.bias_scales = bias_scales
+        self.gain = gain
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        columns = sum(ranks)
+        self.a = parameter(columns, input_dims[0])
+        self.b = parameter(columns, input_dims[1])
+        self.c = parameter(len(ranks), output_dim)
+        self.a_bias = parameter(columns) if bias else None
+        self.b_bias = parameter(columns) if bias else None
+        self.bias = parameter(output_dim) if bias else None
+        index = [block for block, size in enumerate(ranks) for _ in range(size)]
+        self.register_buffer("block_index", torch.tensor(index, device=device))
+        # False for columns that a pruner has zeroed and not yet removed.
+        self.register_buffer("live", torch.ones(columns, dtype=torch.bool, device=device))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for factor, size in zip(self.factors[:2], self.input_dims, strict=True):
+            for parameter in factor:
+                nn.init.normal_(parameter, std=0.3 / math.sqrt(size))
+        nn.init.normal_(self.c, std=0.5 / math.sqrt(len(self.c)))
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+        self.live.fill_(True)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The rank of each live block."""
+        return [rank for rank in self.block_index[self.live].bincount().tolist() if rank]
+
+    @property
+    def factors(self) -> list[list[nn.Parameter]]:
+        """The parameters of A, B and C. Row l of a factor spans all of that factor's parameters."""
+        groups = ((self.a, self.a_bias), (self.b, self.b_bias), (self.c,))
+        return [[parameter for parameter in group if parameter is not None] for group in groups]
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        check_inputs(x, y, self.input_dims)
+        a_bias = None if self.a_bias is None else self.a_bias * self.bias_scales[0]
+        b_bias = None if self.b_bias is None else self.b_bias * self.bias_scales[1]
+        if self._folds(x, y):
+            return self._folded(F.linear(x, self.a, a_bias), y, self.b, b_bias)
+        if self._folds(y, x):
+            return self._folded(F.linear(y, self.b, b_bias), x, self.a, a_bias)
+        products = F.linear(x, self.a, a_bias) * F.linear(y, self.b, b_bias)  # (..., columns)
+        products = dropout(products, self.dropout, self.training)
+        # Sums and squares need the range and the precision of float32.
+        wide = products.to(torch.promote_types(products.dtype, torch.float32))
+        z = wide.new_zeros(*wide.shape[:-1], len(self.c))
+        z = z.scatter_add(-1, self.block_index.expand_as(wide), wide)  # (..., blocks)
+        if self.normalize:
+            z = z * (z.abs() + ROOT_OFFSET).rsqrt()
+            z = z * (self.gain * (z.square().sum(-1, keepdim=True) + 1e-6).rsqrt())
+        return F.linear(z.to(products.dtype), self.c.T, self.bias)
+
+    def _folds(self, one: Tensor, many: Tensor) -> bool:
+        """Whether `one` meets so many vectors that it pays to turn it into K linear filters."""
+        if self.normalize or many.ndim < 2 or (one.ndim > 1 and one.shape[-2] != 1):
+            return False
+        count, columns = many.shape[-2], len(self.a)
+        return self.output_dim * (columns + count) < columns * count
+
+    def _folded(self, one: Tensor, many: Tensor, factor: Tensor, bias: Tensor | None) -> Tensor:
+        """`one` is a projected input, (..., 1, columns), and `many` a raw one, (..., N, J)."""
+        one = dropout(one, self.dropout, self.training)
+        weights = one * self.c[self.block_index].T  # (..., K, columns)
+        output = (weights @ factor) @ many.mT  # (..., K, N)
+        if bias is not None and self.bias is not None:
+            output = output + (weights @ bias + self.bias).unsqueeze(-1).to(output.dtype)
+        return output.mT.contiguous()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Take on the blocks and ranks of the saved layer. Other mismatches fail as usual."""
+        saved = [state_dict.get(prefix + name) for name in "abc"]
+        widths = [None if tensor is None else tensor.shape[1:] for tensor in saved]
+        if widths == [(size,) for size in (*self.input_dims, self.output_dim)]:
+            rows = [len(state_dict[prefix + name]) for name in "abc"]
+            for factor, count in zip(self.factors, rows, strict=True):
+                for parameter in factor:
+                    if len(parameter) != count:
+                        replace_data(parameter, parameter.new_zeros(count, *parameter.shape[1:]))
+            if len(self.live) != rows[0]:
+                self.block_index = self.block_index.new_zeros(rows[0])
+                self.live = self.live.new_ones(rows[0])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def extra_repr(self) -> str:
+        ranks = [] if self.live.is_meta else self.ranks
+        structure = f"blocks={len(ranks)}, ranks={min(ranks)}..{max(ranks)}, " if ranks else ""
+        return (
+            f"input_dims={self.input_dims}, output_dim={self.output_dim}, {structure}"
+            f"normalize={self.normalize}, dropout={self.dropout}, bias={self.bias is not None}"
+        )

@@ -1,0 +1,77 @@
+"""All that the pruner knows about the insides of an optimiser."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from fusion.tensors import as_rows, replace_data
+
+MOMENTA = ("exp_avg", "momentum_buffer")
+SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
+
+
+class OptimizerView:
+    """Reads step sizes from Adam, AdamW or SGD, and keeps their state in line with the layers."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = getattr(optimizer, "optimizer", optimizer)  # As accelerate wraps it.
+        if not isinstance(self._optimizer, Adam | AdamW | SGD):
+            raise TypeError(
+                f"RankPruner works with Adam, AdamW and SGD, not {type(self._optimizer).__name__}: "
+                "it needs the step size of each row, and must resize the optimiser's state"
+            )
+        self._stepped: Tensor | float = 0.0
+        self._optimizer.register_step_post_hook(self._record_step)
+
+    def _record_step(self, optimizer: Optimizer, *_: object) -> None:
+        # After an overflow a gradient scaler does not call step(), except on a fused optimiser,
+        # which it hands the flag `found_inf` on the device.
+        overflow = getattr(optimizer, "found_inf", None)
+        self._stepped = 1.0 if overflow is None else overflow.eq(0).float().reshape(())
+
+    def take_step(self) -> Tensor | float:
+        """1 if the optimiser has updated the weights since the last call, else 0."""
+        stepped, self._stepped = self._stepped, 0.0
+        return stepped
+
+    def group_of(self, parameter: Tensor) -> dict[str, Any] | None:
+        groups = self._optimizer.param_groups
+        return next((g for g in groups if any(p is parameter for p in g["params"])), None)
+
+    def step_sizes(self, factor: Sequence[Tensor]) -> Tensor:
+        """How far a unit of gradient moves each row of a factor. Zero if it got no gradient yet."""
+        weight = factor[0]
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        sizes = weight.new_zeros(len(weight), dtype=dtype)
+        group = self.group_of(weight)
+        if group is None or not weight.requires_grad:
+            return sizes
+        if isinstance(self._optimizer, SGD):
+            momentum = group["momentum"]
+            carry = (1 - group["dampening"]) / (1 - momentum) if momentum else 1.0
+            return sizes + group["lr"] * carry
+        key = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
+        state = self._optimizer.state
+        if key not in state.get(weight, {}):
+            return sizes
+        moments = [as_rows(moment) for part in factor for moment in self.state(part, (key,))]
+        mean = sum((m.sum(1, dtype=dtype) for m in moments), sizes) / sum(
+            m.shape[1] for m in moments
+        )
+        correction = 1 - group["betas"][1] ** state[weight]["step"].clamp_min(1)
+        return group["lr"] / ((mean / correction).sqrt() + group["eps"])
+
+    def state(self, parameter: Tensor, keys: Sequence[str]) -> Iterator[Tensor]:
+        state = self._optimizer.state.get(parameter, {})
+        return (state[key] for key in keys if state.get(key) is not None)
+
+    def keep_rows(self, parameter: nn.Parameter, rows: Tensor) -> None:
+        """Cut a parameter and its state down to the given rows."""
+        state = self._optimizer.state.get(parameter, {})
+        for key in (*MOMENTA, *SECOND_MOMENTS):
+            if state.get(key) is not None:
+                state[key] = state[key][rows]
+        replace_data(parameter, parameter.detach()[rows])

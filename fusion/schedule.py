@@ -1,0 +1,37 @@
+"""The three phases of a pruned training run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+RAMP_END = 0.1
+REFIT_START = 0.6
+COMPACTIONS = 6
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The penalty ramps up, prunes at full strength, and is off while the survivors refit.
+
+    Steps count from 1.
+    """
+
+    total_steps: int
+
+    @property
+    def last_pruning_step(self) -> int:
+        return max(1, round(REFIT_START * self.total_steps))
+
+    def phase(self, step: int) -> Literal["ramp", "prune", "refit"]:
+        if step > self.last_pruning_step:
+            return "refit"
+        return "ramp" if self.level(step) < 1 else "prune"
+
+    def level(self, step: int) -> float:
+        """The share of the full strength that applies at a step."""
+        if step > self.last_pruning_step:
+            return 0.0
+        return min(1.0, step / (RAMP_END * self.total_steps))
+
+    def compacts(self, step: int) -> bool:
+        last = self.last_pruning_step
+        return any(step == round(last * (n + 1) / COMPACTIONS) for n in range(COMPACTIONS))

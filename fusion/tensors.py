@@ -1,0 +1,49 @@
+"""Small tensor operations that the layers and the pruner share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+def check_inputs(x: Tensor, y: Tensor, input_dims: tuple[int, int]) -> None:
+    if (x.shape[-1:], y.shape[-1:]) != ((input_dims[0],), (input_dims[1],)):
+        raise ValueError(
+            f"the inputs must end in dimensions of {input_dims[0]} and {input_dims[1]}, "
+            f"but their shapes are {tuple(x.shape)} and {tuple(y.shape)}"
+        )
+
+
+def dropout(x: Tensor, probability: float, training: bool) -> Tensor:
+    """As `F.dropout`, whose Bernoulli draws are slower on a CPU than uniform ones."""
+    if not training or not probability or x.device.type != "cpu":
+        return F.dropout(x, probability, training)
+    kept = torch.rand_like(x, dtype=torch.float32).ge_(probability)
+    return x * kept.div_(1 - probability).to(x.dtype)
+
+
+def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
+    """Give a parameter another shape while optimisers and other holders keep referring to it."""
+    parameter.grad = None
+    # A graph that is still referenced (the last loss, say) keeps the parameter's gradient
+    # accumulator alive, with the old shape. Autograd drops that node only on a change of dtype.
+    other = torch.float16 if data.dtype == torch.float32 else torch.float32
+    parameter.data = data.new_empty(0, dtype=other)
+    parameter.data = data
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """View a bias as a matrix with one column. A matrix stays as it is."""
+    return tensor.view(len(tensor), -1)
+
+
+def row_norms(factor: Sequence[Tensor]) -> Tensor:
+    """The length of each row across the factor's parameters, in at least float32."""
+    dtype = torch.promote_types(factor[0].dtype, torch.float32)
+    parts = [torch.linalg.vector_norm(as_rows(part), dim=1, dtype=dtype) for part in factor]
+    return parts[0] if len(parts) == 1 else torch.hypot(*parts)
+
+
+def sum_by_block(values: Tensor, block_index: Tensor, blocks: int) -> Tensor:
+    return values.new_zeros(blocks).index_add_(0, block_index, values)

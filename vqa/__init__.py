@@ -1,0 +1,1 @@
+"""Visual question answering with self-pruning block-term fusion."""

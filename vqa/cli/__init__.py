@@ -1,0 +1,43 @@
+"""The `vqa` command. Commands import torch only when they run."""
+
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, CycloptsError, Parameter
+
+from vqa.cli import commands
+from vqa.console import say
+from vqa.errors import UserError
+
+app = App(
+    name="vqa",
+    help="Train and evaluate visual question answering models whose fusion layers prune themselves.",
+    version=lambda: version("btd-vqa"),
+    default_parameter=Parameter(negative=(), consume_multiple=True),
+    result_action="return_value",
+)
+for order, command in enumerate(
+    (commands.prepare, commands.train, commands.evaluate, commands.score)
+):
+    app.command(command, sort_key=order)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        error.verbose = False
+        say(f"Error: {error}")
+        return 2
+    except UserError as error:
+        say(f"Error: {error}")
+        return 1
+    except OSError as error:
+        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""From questions and photos to a prepared set on disk."""

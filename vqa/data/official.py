@@ -1,0 +1,117 @@
+"""The official VQA v2 files: questions, annotations and results."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from vqa.data.records import Question, Source
+from vqa.errors import UserError, listing
+from vqa.files import read_json
+
+# Our split name: the official name of its questions, and of its photos.
+SPLITS = {
+    "train": ("train2014", "train2014"),
+    "val": ("val2014", "val2014"),
+    "test": ("test2015", "test2015"),
+    "test-dev": ("test-dev2015", "test2015"),
+}
+
+
+class _Answer(msgspec.Struct, gc=False):
+    answer: str
+
+
+class Annotation(msgspec.Struct, gc=False):
+    question_id: int
+    records: list[_Answer] = msgspec.field(name="answers")
+    answer_type: str | None = None
+    question_type: str | None = None
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return tuple([item.answer for item in self.records])
+
+
+class _Asked(msgspec.Struct, gc=False):
+    question_id: int
+    image_id: int
+    question: str
+
+
+class _Result(msgspec.Struct, gc=False):
+    question_id: int
+    answer: str
+
+
+class _AnnotationFile(msgspec.Struct):
+    annotations: list[Annotation]
+
+
+class _QuestionFile(msgspec.Struct):
+    questions: list[_Asked]
+
+
+def read_annotations(path: Path) -> list[Annotation]:
+    annotations = read_json(path, _AnnotationFile, "a VQA annotations file").annotations
+    if not annotations:
+        raise UserError(f"{path} holds no annotations.")
+    if empty := [item.question_id for item in annotations if not item.records]:
+        raise UserError(f"{path} gives no answers for the question ids {listing(empty)}.")
+    ids = [item.question_id for item in annotations]
+    _check_ids(path, ids, ids)
+    return annotations
+
+
+def read_results(path: Path, question_ids: Sequence[int]) -> list[str]:
+    """The answers in a results file, in the order of `question_ids`."""
+    what = 'a VQA results file, [{"question_id": 1, "answer": "yes"}, ...]'
+    results = read_json(path, list[_Result], what)
+    _check_ids(path, [item.question_id for item in results], question_ids)
+    answers = {item.question_id: item.answer for item in results}
+    return [answers[question_id] for question_id in question_ids]
+
+
+def read_official(folder: Path) -> Source:
+    """Every split whose questions file lies in `folder`."""
+    questions: list[Question] = []
+    photos: dict[str, Path] = {}
+    for split, (name, photo_set) in SPLITS.items():
+        path = folder / f"v2_OpenEnded_mscoco_{name}_questions.json"
+        if not path.is_file():
+            continue
+        asked = read_json(path, _QuestionFile, "a VQA questions file").questions
+        ids = [item.question_id for item in asked]
+        _check_ids(path, ids, ids)
+        notes = {}
+        if photo_set != "test2015":  # The answers of the test splits are not public.
+            path = folder / f"v2_mscoco_{name}_annotations.json"
+            notes = {item.question_id: item for item in read_annotations(path)}
+            _check_ids(path, list(notes), ids)
+        for item in asked:
+            image = f"COCO_{photo_set}_{item.image_id:012d}"
+            if image not in photos:
+                photos[image] = folder / photo_set / f"{image}.jpg"
+            note = notes.get(item.question_id)
+            labels = (note.answers, note.answer_type, note.question_type) if note else ()
+            questions.append(Question(item.question_id, split, image, item.question, *labels))
+    if not questions:
+        raise UserError(
+            f"{folder} has no VQA v2 questions file such as "
+            "v2_OpenEnded_mscoco_train2014_questions.json. "
+            "Unzip the official files into it, or give the path of a table."
+        )
+    return Source(questions, photos)
+
+
+def _check_ids(path: Path, found: Sequence[int], expected: Sequence[int]) -> None:
+    counts = Counter(found)
+    faults = {
+        "missing": set(expected) - counts.keys(),
+        "duplicate": {question_id for question_id, count in counts.items() if count > 1},
+        "unknown": counts.keys() - set(expected),
+    }
+    named = [f"{kind} question ids: {listing(sorted(ids))}" for kind, ids in faults.items() if ids]
+    if named:
+        raise UserError(f"{path} must have each question once. It has {'; '.join(named)}.")

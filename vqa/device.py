@@ -1,0 +1,27 @@
+"""The device to compute on, and its precision."""
+
+import torch
+
+from vqa.errors import UserError
+from vqa.options import Device, Precision
+
+
+def choose_device(request: Device) -> torch.device:
+    if request == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if request == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda: PyTorch finds no CUDA device. Use --device cpu.")
+    return torch.device(request)
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    """Mixed precision. "auto" is bf16 where the hardware has it; emulated bf16 is slow."""
+    enabled = precision == "bf16" or (precision == "auto" and _has_bf16(device))
+    return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -1,0 +1,108 @@
+"""Typed JSON files, and versioned folders that appear whole or not at all."""
+
+import glob
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from vqa.errors import UserError
+
+T = TypeVar("T")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def read_json(path: Path, schema: type[T], what: str) -> T:
+    """Read `path` as `schema`. `what` describes the expected file in the error."""
+    try:
+        return msgspec.json.decode(read_text(path), type=schema)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not {what}: {error}") from error
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+@dataclass(frozen=True)
+class FolderFormat:
+    """A kind of folder that we write, recognised by its manifest file."""
+
+    name: str
+    manifest: str
+    version: int
+    command: str
+
+    def read_manifest(self, folder: Path, schema: type[T]) -> T:
+        path = folder / self.manifest
+        if not path.is_file():
+            raise UserError(
+                f"{folder} is not a {self.name}: it has no {self.manifest}. "
+                f"`{self.command}` makes one."
+            )
+        what = f"the manifest of a {self.name}"
+        if (found := read_json(path, _Versioned, what).format) > self.version:
+            raise UserError(
+                f"{folder} has format {found}, and this btd-vqa reads up to {self.version}. "
+                "Upgrade btd-vqa."
+            )
+        return read_json(path, schema, what)
+
+    def check_target(self, folder: Path, overwrite: bool) -> None:
+        """Refuse a target that holds anything, unless it is of this kind and may be replaced."""
+        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            return
+        if not (folder / self.manifest).is_file():
+            raise UserError(f"{folder} exists and is not a {self.name}. Choose another --out.")
+        if not overwrite:
+            raise UserError(
+                f"{folder} already holds a {self.name}. Choose another --out, or pass --overwrite."
+            )
+
+    def in_progress(self, folder: Path) -> bool:
+        """Whether a job is writing `folder`, or was killed while it did."""
+        return any(folder.parent.glob(f"{glob.escape(folder.name)}.partial-*"))
+
+    @contextmanager
+    def create(self, folder: Path, overwrite: bool) -> Iterator[Path]:
+        """Yield an empty staging folder, which becomes `folder` when the block succeeds."""
+        self.check_target(folder, overwrite)
+        folder = folder.resolve()
+        staging = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+        staging.mkdir(parents=True)
+        try:
+            yield staging
+        except BaseException:
+            shutil.rmtree(staging)
+            raise
+        try:
+            self.check_target(folder, overwrite)
+        except UserError as error:
+            raise UserError(
+                f"{folder} was filled in the meantime. The new {self.name} is in {staging}."
+            ) from error
+        if not folder.exists():
+            staging.rename(folder)
+            return
+        # Files that the user added to the old folder move into the new one.
+        old = folder.rename(staging.with_name(staging.name + "-old"))
+        staging.rename(folder)
+        for entry in old.iterdir():
+            if not (folder / entry.name).exists():
+                entry.rename(folder / entry.name)
+        shutil.rmtree(old)

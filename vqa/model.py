@@ -1,0 +1,87 @@
+"""The answer model: attention over regions, then a classifier. Both are fusion layers."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fusion import BTDFusion
+from fusion.tensors import dropout
+from vqa.training.settings import ModelSettings
+
+Role = Literal["attention", "classifier"]
+FusionFactory = Callable[[Role, tuple[int, int], int, ModelSettings], nn.Module]
+"""Builds the layer for a role from its input sizes, its output size and the model's settings."""
+
+
+def btd_fusion(
+    role: Role, input_dims: tuple[int, int], output_dim: int, settings: ModelSettings
+) -> nn.Module:
+    attends = role == "attention"
+    return BTDFusion(
+        input_dims,
+        output_dim,
+        blocks=settings.attention_blocks if attends else settings.blocks,
+        rank=settings.rank,
+        normalize=not attends,
+        dropout=0.0 if attends else settings.dropout,
+        bias_scales=(4.0, 16.0),
+    )
+
+
+class AnswerModel(nn.Module):
+    """Maps an encoded question and the regions of its image to one logit for each answer."""
+
+    question_mean: Tensor
+    question_std: Tensor
+    region_mean: Tensor
+    log_prior: Tensor
+
+    def __init__(
+        self,
+        question_dim: int,
+        region_dim: int,
+        answers: int,
+        settings: ModelSettings,
+        fusion: FusionFactory = btd_fusion,
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        hidden, glimpses = settings.hidden_dim, settings.glimpses
+        self.projection = nn.Linear(question_dim, hidden)
+        self.attention = fusion("attention", (hidden, region_dim), glimpses, settings)
+        self.classifier = fusion("classifier", (hidden, glimpses * region_dim), answers, settings)
+        # Statistics of the training data, which the trainer fills in.
+        self.register_buffer("question_mean", torch.zeros(question_dim))
+        self.register_buffer("question_std", torch.ones(question_dim))
+        self.register_buffer("region_mean", torch.zeros(region_dim))
+        self.register_buffer("log_prior", torch.zeros(answers))
+
+    def forward(self, question: Tensor, regions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """(B, question_dim) and (B, N, region_dim) to (B, answers). `mask` is False at padding.
+
+        The regions have passed `vqa.data.bank.standardize` with this model's `region_mean`.
+        """
+        rate = self.settings.dropout
+        question = (question - self.question_mean) / self.question_std
+        question = F.gelu(self.projection(dropout(question, rate / 2, self.training)))
+        question = F.layer_norm(question, question.shape[-1:])  # (B, hidden)
+        regions = regions.to(question.dtype)
+        logits = self.attention(question.unsqueeze(1), regions).mT  # (B, glimpses, N)
+        if mask is not None:
+            logits = logits.masked_fill(~mask.unsqueeze(1), -torch.inf)
+        glimpses = (logits.softmax(-1) @ regions).flatten(1)  # (B, glimpses * region_dim)
+        return self.classifier(question, dropout(glimpses, rate, self.training)) + self.log_prior
+
+    @property
+    def fusion_params(self) -> int:
+        return sum(
+            p.numel() for part in (self.attention, self.classifier) for p in part.parameters()
+        )
+
+    @property
+    def ranks(self) -> dict[str, list[int]]:
+        """The rank of each live block, for each block-term layer."""
+        return {name: m.ranks for name, m in self.named_modules() if isinstance(m, BTDFusion)}

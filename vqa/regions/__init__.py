@@ -1,0 +1,1 @@
+"""Region extractors: a photo in, feature vectors and their boxes out."""
