@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusion.tensors import check_inputs, dropout, replace_data
+from fusion.tensors import check_dropout, check_inputs, check_sizes, dropout, meets_many, replace_data
 
 ROOT_OFFSET = 0.01  # Bounds the slope of the signed square root at zero.
 
@@ -56,15 +56,10 @@ class BTDFusion(nn.Module):
     ) -> None:
         super().__init__()
         ranks = [rank] * blocks if isinstance(rank, int) else list(rank)
-        if len(input_dims) != 2 or min(*input_dims, output_dim) < 1:
-            raise ValueError(
-                f"need two input sizes and an output size of at least 1, "
-                f"not {input_dims} and {output_dim}"
-            )
+        check_sizes(input_dims, output_dim)
+        check_dropout(dropout)
         if not ranks or min(ranks) < 1:
             raise ValueError(f"blocks and ranks must be at least 1, not {blocks} and {rank}")
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
         self.input_dims = (input_dims[0], input_dims[1])
         self.output_dim = output_dim
         self.normalize = normalize
@@ -129,7 +124,7 @@ class BTDFusion(nn.Module):
 
     def _folds(self, one: Tensor, many: Tensor) -> bool:
         """Whether `one` meets so many vectors that it pays to turn it into K linear filters."""
-        if self.normalize or many.ndim < 2 or (one.ndim > 1 and one.shape[-2] != 1):
+        if self.normalize or not meets_many(one, many):
             return False
         count, columns = many.shape[-2], len(self.a)
         return self.output_dim * (columns + count) < columns * count

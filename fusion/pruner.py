@@ -33,7 +33,8 @@ class RankPruner:
         model: A layer, or any module that contains layers.
         optimizer: The Adam, AdamW or SGD that trains them. Layers that it lacks are left alone.
         strength: Higher prunes more, and 0 prunes nothing.
-        total_steps: The planned number of steps, which sets the `Schedule`.
+        total_steps: The planned number of steps, which sets the `Schedule` and scales the
+            strength.
         penalty: "reweighted", "group-lasso" or "hirls".
         layer_scales: Multiples of the strength for single layers. The default is 1.
     """
@@ -76,7 +77,7 @@ class RankPruner:
         """Shrink and mask, and at a few scheduled steps compact. Return whether shapes changed."""
         self.steps += 1
         stepped = self._optimizer.take_step()
-        strength = self.strength * self.schedule.level(self.steps)
+        strength = self.schedule.weight(self.strength, self.steps)
         if not strength:
             return False
         layers = {
@@ -90,7 +91,8 @@ class RankPruner:
         if not self.schedule.compacts(self.steps):
             return False
         for name, layer in layers.items():
-            if not layer.normalize:
+            # A diverged layer is left for the caller to notice by its loss.
+            if not layer.normalize and all(p.isfinite().all() for p in layer.parameters()):
                 merge_and_rebalance(layer, self._optimizer)
                 self._shrink(layer, 0.0)
             if self.steps == self.schedule.last_pruning_step and self._held[name]:

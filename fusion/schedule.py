@@ -1,11 +1,13 @@
 """The three phases of a pruned training run."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 RAMP_END = 0.1
 REFIT_START = 0.6
 COMPACTIONS = 6
+REFERENCE_STEPS = 1600
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class Schedule:
         if step > self.last_pruning_step:
             return 0.0
         return min(1.0, step / (RAMP_END * self.total_steps))
+
+    def weight(self, strength: float, step: int) -> float:
+        """The penalty's weight at a step.
+
+        A longer run has more time to shrink columns, and more data to support them, so the same
+        strength stands for a weight that falls with the square root of the number of steps.
+        """
+        return strength * self.level(step) * math.sqrt(REFERENCE_STEPS / self.total_steps)
 
     def compacts(self, step: int) -> bool:
         last = self.last_pruning_step

@@ -7,6 +7,25 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 
+def check_sizes(input_dims: Sequence[int], output_dim: int) -> None:
+    if len(input_dims) != 2 or min(*input_dims, output_dim) < 1:
+        raise ValueError(
+            "need two input sizes and an output size of at least 1, "
+            f"not {input_dims} and {output_dim}"
+        )
+
+
+def check_dropout(*probabilities: float) -> None:
+    for probability in probabilities:
+        if not 0 <= probability < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {probability}")
+
+
+def meets_many(one: Tensor, many: Tensor) -> bool:
+    """Whether the shapes are like (..., 1, I) and (..., N, J)."""
+    return many.ndim > 1 and (one.ndim == 1 or one.shape[-2] == 1)
+
+
 def check_inputs(x: Tensor, y: Tensor, input_dims: tuple[int, int]) -> None:
     if (x.shape[-1:], y.shape[-1:]) != ((input_dims[0],), (input_dims[1],)):
         raise ValueError(

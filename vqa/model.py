@@ -1,34 +1,13 @@
 """The answer model: attention over regions, then a classifier. Both are fusion layers."""
 
-from collections.abc import Callable
-from typing import Literal
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusion import BTDFusion
 from fusion.tensors import dropout
+from vqa.fusions import FusionFactory, builtin_fusion
 from vqa.training.settings import ModelSettings
-
-Role = Literal["attention", "classifier"]
-FusionFactory = Callable[[Role, tuple[int, int], int, ModelSettings], nn.Module]
-"""Builds the layer for a role from its input sizes, its output size and the model's settings."""
-
-
-def btd_fusion(
-    role: Role, input_dims: tuple[int, int], output_dim: int, settings: ModelSettings
-) -> nn.Module:
-    attends = role == "attention"
-    return BTDFusion(
-        input_dims,
-        output_dim,
-        blocks=settings.attention_blocks if attends else settings.blocks,
-        rank=settings.rank,
-        normalize=not attends,
-        dropout=0.0 if attends else settings.dropout,
-        bias_scales=(4.0, 16.0),
-    )
 
 
 class AnswerModel(nn.Module):
@@ -45,7 +24,7 @@ class AnswerModel(nn.Module):
         region_dim: int,
         answers: int,
         settings: ModelSettings,
-        fusion: FusionFactory = btd_fusion,
+        fusion: FusionFactory = builtin_fusion,
     ) -> None:
         super().__init__()
         self.settings = settings

@@ -13,7 +13,8 @@ from vqa.data.prepared import PreparedSet
 from vqa.errors import UserError
 from vqa.examples import Examples
 from vqa.files import FolderFormat, write_json
-from vqa.model import AnswerModel, FusionFactory, btd_fusion
+from vqa.fusions import FusionFactory, builtin_fusion
+from vqa.model import AnswerModel
 from vqa.regions.base import ExtractorId
 from vqa.text.encoder import EncoderId, TextEncoder
 from vqa.training.settings import ModelSettings, TrainSettings
@@ -31,6 +32,8 @@ class RunManifest(msgspec.Struct, kw_only=True):
     question_dim: int
     region_dim: int
     model: ModelSettings
+    custom_fusion: bool
+    """Whether the layers came from a factory of the user's."""
     training: TrainSettings
     answers: list[str]
 
@@ -47,9 +50,14 @@ class Run:
 
     @classmethod
     def load(
-        cls, folder: Path, device: torch.device | str = "cpu", fusion: FusionFactory = btd_fusion
+        cls, folder: Path, device: torch.device | str = "cpu", fusion: FusionFactory = builtin_fusion
     ) -> Self:
         manifest = RUN.read_manifest(folder, RunManifest)
+        if manifest.custom_fusion and fusion is builtin_fusion:
+            raise UserError(
+                f"{folder} was trained with a custom fusion factory. "
+                "Open it in Python with Run.load(folder, fusion=that_factory)."
+            )
         sizes = manifest.question_dim, manifest.region_dim, len(manifest.answers)
         model = AnswerModel(*sizes, manifest.model, fusion)
         try:

@@ -12,7 +12,8 @@ from vqa.data.splits import set_aside
 from vqa.data.store import FeatureStore
 from vqa.errors import UserError
 from vqa.examples import Examples
-from vqa.model import AnswerModel, FusionFactory
+from vqa.fusions import FusionFactory
+from vqa.model import AnswerModel
 from vqa.text.encoder import TextEncoder
 from vqa.training.settings import ModelSettings
 from vqa.vocabulary import frequent_answers

@@ -17,6 +17,8 @@ class ModelSettings:
     """A Hugging Face text model, by name or as a folder. It stays frozen."""
     answers: int = 3000
     """The number of most frequent answers to choose among."""
+    fusion: Literal["btd", "block"] = "btd"
+    """btd prunes itself. block is BLOCK's layer, whose sizes are set by hand."""
     blocks: int = 512
     """Blocks of the classifier at the start."""
     attention_blocks: int = 16
@@ -29,6 +31,10 @@ class ModelSettings:
     """Size of the projected question."""
     dropout: float = 0.3
     """Dropout on the glimpses and in the classifier. The question gets half of it."""
+    block_sizes: tuple[int, int, int] = (1600, 18, 15)
+    """With --fusion block: the classifier's mm_dim, chunks and rank."""
+    block_attention_sizes: tuple[int, int, int] = (1600, 18, 15)
+    """With --fusion block: the attention layer's mm_dim, chunks and rank."""
 
     def __post_init__(self) -> None:
         require_positive(
@@ -41,6 +47,12 @@ class ModelSettings:
         )
         if not 0 <= self.dropout < 1:
             raise UserError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")
+        for mm_dim, chunks, rank in (self.block_sizes, self.block_attention_sizes):
+            if not 1 <= chunks <= mm_dim or rank < 1:
+                raise UserError(
+                    "--block-sizes and --block-attention-sizes need 1 <= chunks <= mm_dim and "
+                    f"rank >= 1, not {mm_dim} {chunks} {rank}."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

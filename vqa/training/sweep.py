@@ -8,7 +8,8 @@ from vqa.console import say
 from vqa.data.prepared import PreparedSet
 from vqa.device import choose_device
 from vqa.files import write_json
-from vqa.model import AnswerModel, FusionFactory, btd_fusion
+from vqa.fusions import FusionFactory, builtin_fusion
+from vqa.model import AnswerModel
 from vqa.run import RUN, Run, RunManifest
 from vqa.text.encoder import TextEncoder
 from vqa.training.corpus import Corpus
@@ -22,7 +23,7 @@ def train(
     settings: TrainSettings | None = None,
     model_settings: ModelSettings | None = None,
     *,
-    fusion: FusionFactory = btd_fusion,
+    fusion: FusionFactory = builtin_fusion,
     overwrite: bool = False,
 ) -> dict[str, Any]:
     """Train on the prepared set `data`, write the run folder `out`, and return its summary."""
@@ -47,6 +48,7 @@ def train(
             question_dim=len(model.question_mean),
             region_dim=store.dim,
             model=model_settings,
+            custom_fusion=fusion is not builtin_fusion,
             training=settings,
             answers=list(corpus.train.answers),
         )
@@ -68,6 +70,9 @@ def _sweep(
     for reg in dict.fromkeys(settings.reg):
         model = corpus.new_model(model_settings, fusion, settings.seed)
         start = model.fusion_params
+        if not model.ranks:
+            say("This fusion has nothing to prune, so one model is trained, without a penalty.")
+            reg = 0.0
         say(f"--reg {reg:g}, from {start:,} fusion parameters")
         best, history = fit(model, corpus.train, corpus.heldout, reg, settings)
         candidate = {
@@ -83,6 +88,8 @@ def _sweep(
             winner, chosen = model, candidate
         candidates.append(candidate)
         histories.append({"reg": reg, "epochs": [asdict(epoch) for epoch in history]})
+        if not model.ranks:
+            break
     summary = {
         **chosen,
         "fusion_params_start": start,

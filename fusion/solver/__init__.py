@@ -1,0 +1,1 @@
+"""Rank-(Lr, Lr, 1) decomposition of a given tensor."""

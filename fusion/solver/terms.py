@@ -1,0 +1,97 @@
+"""Block terms as NumPy arrays, and the edits that change their structure."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+
+
+class Block(NamedTuple):
+    """The tensor (a @ b.T) outer c."""
+
+    a: np.ndarray  # (I, L)
+    b: np.ndarray  # (J, L)
+    c: np.ndarray  # (K,)
+
+    @property
+    def rank(self) -> int:
+        return int(self.a.shape[1])
+
+    def singular(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """U, s and V of a @ b.T, with the length of c moved into s."""
+        (q_a, r_a), (q_b, r_b) = np.linalg.qr(self.a), np.linalg.qr(self.b)
+        u, values, v_t = np.linalg.svd(r_a @ r_b.T, full_matrices=False)
+        return q_a @ u, values * np.linalg.norm(self.c), q_b @ v_t.T
+
+    def truncated(self, rank: int) -> "Block":
+        return Block(self.a[:, :rank], self.b[:, :rank], self.c)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A sum of blocks, with the columns of all blocks side by side."""
+
+    a: np.ndarray  # (I, columns)
+    b: np.ndarray  # (J, columns)
+    c: np.ndarray  # (K, blocks)
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def random(cls, shape: Sequence[int], ranks: Sequence[int], rng: np.random.Generator) -> Self:
+        """`shape` is (I, J, K)."""
+        widths = (sum(ranks), sum(ranks), len(ranks))
+        a, b, c = (rng.standard_normal(size) for size in zip(shape, widths, strict=True))
+        return cls(a, b, c, tuple(ranks))
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return [slice(*ends) for ends in pairwise(accumulate(self.ranks, initial=0))]
+
+    @cached_property
+    def index(self) -> np.ndarray:
+        """The block of each column."""
+        return np.repeat(np.arange(len(self.ranks)), self.ranks)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(self.a[:, s], self.b[:, s], self.c[:, r]) for r, s in enumerate(self.spans)]
+
+    def with_factors(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> "Terms":
+        terms = Terms(a, b, c, self.ranks)
+        vars(terms).update(spans=self.spans, index=self.index)  # Keeps what is cached.
+        return terms
+
+    def with_blocks(self, blocks: Iterable[Block]) -> "Terms":
+        """Terms of the same shape from other blocks, of which empty ones are left out."""
+        kept = [block for block in blocks if block.rank]
+        return Terms(
+            np.hstack([self.a[:, :0], *(block.a for block in kept)]),
+            np.hstack([self.b[:, :0], *(block.b for block in kept)]),
+            np.column_stack([self.c[:, :0], *(block.c for block in kept)]),
+            tuple(block.rank for block in kept),
+        )
+
+    def matrices(self) -> np.ndarray:
+        """Each block's a @ b.T as a row: (blocks, I * J)."""
+        out = np.empty((len(self.ranks), len(self.a), len(self.b)))
+        for matrix, span in zip(out, self.spans, strict=True):
+            np.matmul(self.a[:, span], self.b[:, span].T, out=matrix)
+        return out.reshape(len(out), len(self.a) * len(self.b))
+
+
+def canonical(block: Block, floor: float = 0.0) -> Block:
+    """The same block with unit c, orthonormal b, and orthogonal a in falling order of length.
+
+    Columns whose share of the tensor is no longer than `floor` are dropped.
+    """
+    u, values, v = block.singular()
+    unit = block.c / max(float(np.linalg.norm(block.c)), 1e-300)
+    return Block(u * values, v, unit).truncated(int((values > floor).sum()))
+
+
+def joined(host: Block, guest: Block, weight: float) -> Block:
+    """`host`, with `weight` times the matrix of `guest` added to its own."""
+    return Block(np.hstack([host.a, weight * guest.a]), np.hstack([host.b, guest.b]), host.c)

@@ -1,0 +1,106 @@
+"""Tiny local models and a drawn data set, so that no test needs a download."""
+
+import csv
+import itertools
+
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image, ImageDraw
+
+from vqa.cli import main
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+COLORS = ("red", "green", "blue", "yellow")
+QUESTIONS = ("what color is the square", "what color is the background")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `vqa ...` in this process; returns the status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    from transformers import BertConfig, BertModel, BertTokenizer
+
+    folder = tmp_path_factory.mktemp("text-model")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({*" ".join(QUESTIONS).split()})]
+    BertTokenizer(vocab={word: n for n, word in enumerate(words)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    BertModel(BertConfig(vocab_size=len(words), **sizes)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+    folder = tmp_path_factory.mktemp("vision-model")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = ViTConfig(image_size=32, patch_size=8, intermediate_size=32, **sizes)
+    ViTModel(config, add_pooling_layer=False).save_pretrained(folder)
+    ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """Coloured squares on black or white. Only the photo can give the answers."""
+    folder = tmp_path_factory.mktemp("squares")
+    rows = [("image", "question", "answer", "split")]
+    scenes = itertools.product(COLORS, ("black", "white"), (0, 8, 16), (0, 8, 16))
+    for number, (color, background, x, y) in enumerate(scenes):
+        photo = Image.new("RGB", (32, 32), background)
+        ImageDraw.Draw(photo).rectangle((x, y, x + 15, y + 15), fill=color)
+        photo.save(folder / f"{number}.png")
+        split = "test" if number % 5 == 0 else "train"
+        for question, answer in zip(QUESTIONS, (color, background), strict=True):
+            rows.append((f"{number}.png", question, answer, split))
+    with (folder / "questions.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return folder / "questions.csv"
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory, table, vision_model):
+    out = tmp_path_factory.mktemp("sets") / "squares"
+    assert main(["prepare", str(table), "--out", str(out), "--regions", str(vision_model)]) == 0
+    return out
+
+
+@pytest.fixture(scope="session")
+def train_command(prepared, text_model):
+    sizes = ["--blocks", "24", "--attention-blocks", "4", "--hidden-dim", "32"]
+    return ["train", "--data", str(prepared), "--text-encoder", str(text_model), *sizes]
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory, train_command):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    arguments = ["--out", str(out), "--reg", "0.03", "3", "--batch-size", "32", "--epochs", "60"]
+    assert main([*train_command, *arguments]) == 0
+    return out

@@ -1,0 +1,226 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.optim import SGD, Adam, AdamW
+from torch.testing import assert_close
+
+from benchmarks.planted_teacher import NOISE, RANKS, train_student
+from fusion import BTDFusion, LayerCollapseWarning, RankPruner
+from fusion.merging import merge_and_rebalance
+from fusion.optimizer_view import OptimizerView
+from fusion.penalties import PENALTIES
+
+OPTIMIZERS = {
+    "adam": partial(Adam, lr=1e-2),
+    "fused-amsgrad": partial(Adam, lr=1e-2, fused=True, amsgrad=True),
+    "adamw": partial(AdamW, lr=1e-2),
+    "sgd": partial(SGD, lr=0.3),
+    "momentum": partial(SGD, lr=0.05, momentum=0.9),
+}
+
+
+def new_layer(**options):
+    return BTDFusion((7, 6), 3, 8, 4, **{"normalize": False, **options})
+
+
+def task_loss(layer):
+    x, y = torch.randn(64, 13).to(layer.a).split([7, 6], dim=1)
+    return (layer(x, y) - x[:, :3] * y[:, :3]).square().mean()
+
+
+def optimize(layer, optimizer):
+    loss = task_loss(layer)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+
+@pytest.mark.parametrize("seed", [1000, 1001])
+def test_the_planted_structure_is_found(seed):
+    ranks, error = train_student(seed)
+    assert ranks == RANKS
+    assert error < 1.05 * NOISE**2
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimiser_prunes_with_groups_and_a_scheduler(name, device):
+    layer = new_layer(device=device)
+    rest = [p for p in layer.parameters() if p is not layer.c]
+    optimizer = OPTIMIZERS[name]([{"params": rest}, {"params": [layer.c], "weight_decay": 0}])
+    groups = list(optimizer.param_groups)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 500)
+    pruner = RankPruner(layer, optimizer, 0.01, total_steps=500)
+    for step in range(1, 501):
+        shapes, live = (layer.a.shape, layer.c.shape), sum(layer.ranks)
+        loss = optimize(layer, optimizer)  # Its graph is still alive when the shapes change.
+        changed = pruner.step()
+        scheduler.step()
+        assert changed == (shapes != (layer.a.shape, layer.c.shape))
+        assert not changed or step in range(50, 301, 50)
+        assert sum(layer.ranks) <= live
+        assert not layer.a[~layer.live].any() and not layer.b[~layer.live].any()
+    assert loss < 0.01
+    assert len(layer.a) == sum(layer.ranks) <= 8
+    assert all(a is b for a, b in zip(groups, optimizer.param_groups, strict=True))
+    assert groups[0]["lr"] == pytest.approx(0.1 * groups[0]["initial_lr"])
+
+
+def penalty_value(name, a, b, c, index):
+    lengths = [factor.norm(dim=1) for factor in (a, b, c)]
+    g = torch.hypot(*lengths[:2])
+    if name == "group-lasso":
+        return sum(length.sum() for length in lengths)
+    if name == "hirls":
+        return sum((g[index == r].sum() + lengths[2][r] ** 2).sqrt() for r in range(len(c)))
+    columns = (g.mean() / g).detach() * (lengths[0] + lengths[1])
+    return columns.sum() + ((lengths[2].mean() / lengths[2]).detach() * lengths[2]).sum()
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@pytest.mark.parametrize("adam", [False, True])
+def test_a_small_step_descends_the_penalty_in_the_optimisers_metric(penalty, adam):
+    layer = new_layer(bias=False, dtype=torch.float64)
+    optimizer = (Adam if adam else SGD)(layer.parameters(), lr=0.01)
+    pruner = RankPruner(layer, optimizer, 2e-7, total_steps=6400, penalty=penalty)
+    pruner.steps = 2000  # Full strength, and four times the reference steps halve the weight.
+    optimize(layer, optimizer)
+    factors = [layer.a, layer.b, layer.c]
+    slopes = torch.autograd.grad(penalty_value(penalty, *factors, layer.block_index), factors)
+    before = [factor.detach().clone() for factor in factors]
+    pruner.step()
+    for factor, old, slope in zip(factors, before, slopes, strict=True):
+        metric = factor.grad.square().mean(1, keepdim=True).sqrt() + 1e-8 if adam else 1
+        assert_close((old - factor) / 1e-7, 0.01 * slope / metric, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_compaction_keeps_the_function_and_the_optimisers_state(normalize, penalty):
+    layer = new_layer(normalize=normalize)
+    optimizer = Adam(layer.parameters(), lr=1e-2)
+    pruner = RankPruner(layer, optimizer, 0.5, total_steps=5000, penalty=penalty)
+    while layer.live.sum() > 24:
+        optimize(layer, optimizer)
+        assert not pruner.step()
+    x, y = torch.randn(50, 7), torch.randn(50, 6)
+    output, ranks = layer(x, y), layer.ranks
+    moments = {key: optimizer.state[layer.b][key][layer.live] for key in ("exp_avg", "exp_avg_sq")}
+    assert pruner.compact()
+    assert (layer(x, y) - output).norm() < 1e-5 * output.norm()
+    assert (layer.ranks, len(layer.a), len(layer.c)) == (ranks, sum(ranks), len(ranks))
+    assert_close({key: optimizer.state[layer.b][key] for key in moments}, moments)
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_an_absurd_strength_leaves_a_working_layer_and_warns(penalty, normalize):
+    layer = new_layer(normalize=normalize)
+    optimizer = Adam(layer.parameters(), lr=2e-2)
+    pruner = RankPruner(layer, optimizer, 1e4, total_steps=400, penalty=penalty)
+    with pytest.warns(LayerCollapseWarning, match="lower the strength"):
+        for _ in range(400):
+            optimize(layer, optimizer)
+            pruner.step()
+    assert layer.ranks == [1]
+    assert layer(torch.randn(100, 7), torch.randn(100, 6)).std(0).max() > 0.1
+
+
+def test_strength_zero_changes_nothing():
+    layer = new_layer()
+    optimizer = Adam(layer.parameters())
+    pruner = RankPruner(layer, optimizer, 0, total_steps=10)
+    for _ in range(10):
+        optimize(layer, optimizer)
+        before = copy.deepcopy(layer.state_dict())
+        assert not pruner.step()
+        assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("angle", "ranks"), [(0.0, [2]), (0.09, [2, 2])])
+def test_collinear_blocks_merge_unless_the_error_is_large(angle, ranks):
+    layer = BTDFusion((7, 6), 2, 2, 2, normalize=False)
+    optimizer = SGD(layer.parameters(), lr=0.0)
+    with torch.no_grad():
+        layer.c.copy_(torch.tensor([[1.0, 0.0], [-1.0, angle]]))
+        layer.a[2:], layer.a_bias[2:] = layer.a[:2], layer.a_bias[:2]  # Merged, the rank is 2.
+    x, y = torch.randn(50, 7), torch.randn(50, 6)
+    output = layer(x, y)
+    pruner = RankPruner(layer, optimizer, 1e-9, total_steps=1)
+    assert pruner.step() == (ranks == [2])
+    assert layer.ranks == ranks
+    assert_close(layer(x, y), output)
+
+
+def test_rebalancing_keeps_the_function_when_the_rank_exceeds_the_inputs():
+    layer = BTDFusion((3, 2), 9, 4, 6, normalize=False, bias_scales=(2.0, 5.0))
+    x, y = torch.randn(50, 3), torch.randn(50, 2)
+    output = layer(x, y)
+    with torch.no_grad():
+        merge_and_rebalance(layer, OptimizerView(SGD(layer.parameters())))
+    assert_close(layer(x, y), output)
+    assert layer.a.any(dim=1).sum() == 4 * 3
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_no_shrink_follows_a_step_that_the_scaler_skipped(fused, device):
+    layer = new_layer(device=device)
+    optimizer = Adam(layer.parameters(), fused=fused)
+    scaler = torch.amp.GradScaler(device.type)
+    pruner = RankPruner(layer, optimizer, 0.1, total_steps=1000)
+    for overflow in (True, False, True, False):
+        optimizer.zero_grad()
+        scaler.scale(task_loss(layer) * (torch.inf if overflow else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        before = layer.a.detach().clone()
+        pruner.step()
+        assert torch.equal(layer.a, before) == overflow
+
+
+@pytest.mark.parametrize("stop", [25, 130])
+def test_training_resumes_exactly_from_state_dicts(stop):
+    def build():
+        layer = new_layer()
+        optimizer = Adam(layer.parameters(), lr=1e-2)
+        return layer, optimizer, RankPruner(layer, optimizer, 0.03, total_steps=300)
+
+    def advance(layer, optimizer, pruner, steps):
+        torch.manual_seed(steps)
+        for _ in range(steps):
+            optimize(layer, optimizer)
+            pruner.step()
+
+    first, second = build(), build()
+    advance(*first, stop)
+    for source, copied in zip(first, second, strict=True):
+        copied.load_state_dict(copy.deepcopy(source.state_dict()))
+    advance(*first, 300 - stop)
+    advance(*second, 300 - stop)
+    assert_close(second[0].state_dict(), first[0].state_dict(), rtol=0, atol=0)
+
+
+def test_exempt_frozen_and_foreign_layers_are_left_alone():
+    model = torch.nn.ModuleList(new_layer() for _ in range(4))
+    model[2].requires_grad_(False)
+    optimizer = Adam(model[:3].parameters(), lr=1e-2)
+    pruner = RankPruner(model, optimizer, 0.01, total_steps=200, layer_scales={model[1]: 0})
+    for _ in range(200):
+        optimizer.zero_grad()
+        sum(map(task_loss, model)).backward()
+        optimizer.step()
+        pruner.step()
+    assert [layer.ranks == [4] * 8 for layer in model] == [False, True, True, True]
+
+
+def test_unusable_arguments_are_refused():
+    layer = new_layer()
+    with pytest.raises(TypeError, match="Adam, AdamW and SGD, not RMSprop"):
+        RankPruner(layer, torch.optim.RMSprop(layer.parameters()), total_steps=9)
+    with pytest.raises(ValueError, match="no BTDFusion"):
+        RankPruner(layer, Adam(new_layer().parameters()), total_steps=9)
+    for options in ({"strength": -1}, {"total_steps": 0}, {"penalty": "l1"}):
+        with pytest.raises(ValueError, match=next(iter(options))):
+            RankPruner(layer, Adam(layer.parameters()), **{"total_steps": 9, **options})

@@ -1,0 +1,148 @@
+import csv
+import hashlib
+import json
+import threading
+import zipfile
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vqa.data import starter
+from vqa.data.prepare import read_source
+from vqa.data.records import Question
+from vqa.data.splits import set_aside
+from vqa.errors import UserError
+
+CLEAN = "image,question,answer,split\np/a.jpg,what?,None,train\np/b.jpg,how many?,007,val\n"
+
+
+def read(tmp_path, text, name="q.csv"):
+    (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_source(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", ",,\n,,,,,\n\n"),
+        CLEAN.replace("p/", ".\\p\\"),
+        CLEAN.replace("image", "Image").replace("val", "Validation"),
+        "My questions, version 2\n\n" + CLEAN,
+    ],
+)
+def test_ways_of_saving_a_table_agree(tmp_path, text):
+    source = read(tmp_path, text)
+    assert source.questions == [
+        Question(0, "train", "p/a.jpg", "what?", ("None",)),
+        Question(1, "val", "p/b.jpg", "how many?", ("007",)),
+    ]
+    assert source.photos["p/a.jpg"] == tmp_path / "p" / "a.jpg"
+
+
+CELL = st.text('ab ,;"\t\né', min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_text_survives_the_csv_module(tmp_path_factory, rows, delimiter):
+    path = tmp_path_factory.mktemp("table") / "q.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerows([("question", "answer", "image"), *((*row, "a.jpg") for row in rows)])
+    assert [(q.text, *q.answers) for q in read_source(path).questions] == rows
+
+
+def test_json_lines_keep_numbers_as_written_and_take_several_answers(tmp_path):
+    text = '{"Image": "a", "question": "q", "answer": [1.0, 2, "x"]}\n'
+    assert read(tmp_path, text, "q.jsonl").questions[0].answers == ("1.0", "2", "x")
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "message"),
+    [
+        ("photo,question,answer\na,b,c\n", "q.csv", "no header"),
+        ("image,question,answer\n", "q.csv", "no questions"),
+        (CLEAN + "c.jpg,red, or blue?,red,val\n", "q.csv", "line 4: 5 cells"),
+        (CLEAN + 'c.jpg,"open,red,val\nd.jpg,q,a,val\n', "q.csv", "line 4.*quotation"),
+        (CLEAN.replace("None", ""), "q.csv", "line 2: the answer is empty"),
+        (CLEAN.replace("train", "trian"), "q.csv", "line 2.*'trian'"),
+        (CLEAN.encode("utf-16"), "q.csv", "UTF-8"),
+        ("[" * 100_000, "q.jsonl", "line 1"),
+        ('{"image": "a", "question": "q", "answer": true}', "q.jsonl", "must be text"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_table_is_explained(tmp_path, text, name, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, text, name)
+
+
+def test_a_table_without_splits_is_split_by_image(tmp_path):
+    rows = "".join(f"{n % 30}.jpg,q,a\n" for n in range(90))
+    questions = read(tmp_path, "image,question,answer\n" + rows).questions
+    train, val = ({q.image for q in questions if q.split == split} for split in ("train", "val"))
+    assert (len(train), len(val), train & val) == (27, 3, set())
+
+
+@given(st.lists(st.text("abc", max_size=4), min_size=2, unique=True), st.floats(0.01, 0.99))
+def test_setting_aside_ignores_order_and_leaves_both_sides_filled(images, fraction):
+    aside = set_aside(images, fraction)
+    assert aside == set_aside(images[::-1] * 2, fraction)
+    assert set() < aside < set(images)
+
+
+def test_official_files(tmp_path):
+    for name in ("train2014", "test-dev2015"):
+        content = {"questions": [{"question_id": 90, "image_id": 9, "question": "Is it?"}]}
+        (tmp_path / f"v2_OpenEnded_mscoco_{name}_questions.json").write_text(json.dumps(content))
+    note = {"question_id": 90, "answers": [{"answer": "no"}], "answer_type": "yes/no"}
+    annotations = tmp_path / "v2_mscoco_train2014_annotations.json"
+    annotations.write_text(json.dumps({"annotations": [note]}))
+    source = read_source(tmp_path)
+    train, test = source.questions
+    assert train == Question(
+        90, "train", "COCO_train2014_000000000009", "Is it?", ("no",), "yes/no"
+    )
+    assert (test.split, test.answers) == ("test-dev", ())
+    assert source.photos[test.image] == tmp_path / "test2015/COCO_test2015_000000000009.jpg"
+    annotations.write_text(json.dumps({"annotations": [{**note, "question_id": 91}]}))
+    with pytest.raises(UserError, match="missing question ids: 90"):
+        read_source(tmp_path)
+
+
+def test_the_starter_set_is_downloaded_and_checked(tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    wheel = tmp_path / "site" / "easy_vqa-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        info = "easy_vqa-1.0.dist-info"
+        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: easy-vqa\nVersion: 1.0")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any")
+        for split in ("train", "test"):
+            archive.writestr(f"easy_vqa/data/{split}/questions.json", '[["what?", "red", 0]]')
+            archive.writestr(f"easy_vqa/data/{split}/images/0.png", "")
+    handler = partial(SimpleHTTPRequestHandler, directory=wheel.parent)
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        monkeypatch.setenv("PIP_FIND_LINKS", f"http://127.0.0.1:{server.server_port}/")
+        try:
+            with pytest.raises(UserError, match="not the published file"):
+                starter.fetch_easy_vqa(tmp_path / "first")
+            digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+            monkeypatch.setattr(starter, "WHEEL_SHA256", digest)
+            source = starter.fetch_easy_vqa(tmp_path / "second")
+        finally:
+            server.shutdown()
+    assert [(q.split, q.answers) for q in source.questions] == [
+        ("train", ("red",)),
+        ("test", ("red",)),
+    ]
+    assert len(source.photos) == 2 and all(path.is_file() for path in source.photos.values())
