@@ -100,7 +100,9 @@ class BlockFusion(nn.Module):
         super().__init__()
         check_sizes(input_dims, output_dim)
         if not 1 <= chunks <= mm_dim or rank < 1:
-            raise ValueError(f"need 1 <= chunks <= mm_dim and rank >= 1, not {chunks}, {mm_dim}, {rank}")
+            raise ValueError(
+                f"need 1 <= chunks <= mm_dim and rank >= 1, not {chunks}, {mm_dim}, {rank}"
+            )
         if pos_norm not in ("before_cat", "after_cat"):
             raise ValueError(f"pos_norm must be 'before_cat' or 'after_cat', not {pos_norm!r}")
         if shared and input_dims[0] != input_dims[1]:

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusion.tensors import check_dropout, check_inputs, check_sizes, dropout, meets_many, replace_data
+from fusion.tensors import (
+    check_dropout,
+    check_inputs,
+    check_sizes,
+    dropout,
+    meets_many,
+    replace_data,
+)
 
 ROOT_OFFSET = 0.01  # Bounds the slope of the signed square root at zero.
 
@@ -78,6 +85,7 @@ class BTDFusion(nn.Module):
         self.b_bias = parameter(columns) if bias else None
         self.bias = parameter(output_dim) if bias else None
         index = [block for block, size in enumerate(ranks) for _ in range(size)]
+        self._start_index = index
         self.register_buffer("block_index", torch.tensor(index, device=device))
         # False for columns that a pruner has zeroed and not yet removed.
         self.register_buffer("live", torch.ones(columns, dtype=torch.bool, device=device))
@@ -91,6 +99,8 @@ class BTDFusion(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
         self.live.fill_(True)
+        if (len(self.a), len(self.c)) == (len(self._start_index), self._start_index[-1] + 1):
+            self.block_index.copy_(torch.tensor(self._start_index))  # As after `to_empty`.
 
     @property
     def ranks(self) -> list[int]:

@@ -7,7 +7,8 @@ from typing import Literal
 RAMP_END = 0.1
 REFIT_START = 0.6
 COMPACTIONS = 6
-REFERENCE_STEPS = 1600
+REFERENCE_STEPS = 1600  # In a run of this length, the weight equals the strength.
+MAX_BOOST = 2.0  # For shorter runs.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Schedule:
         A longer run has more time to shrink columns, and more data to support them, so the same
         strength stands for a weight that falls with the square root of the number of steps.
         """
-        return strength * self.level(step) * math.sqrt(REFERENCE_STEPS / self.total_steps)
+        scale = min(MAX_BOOST, math.sqrt(REFERENCE_STEPS / self.total_steps))
+        return strength * scale * self.level(step)
 
     def compacts(self, step: int) -> bool:
         last = self.last_pruning_step

@@ -46,6 +46,10 @@ class Examples:
         chosen = logits.float().log_softmax(-1).gather(1, self._classes[rows])
         return -(chosen * self._weights[rows]).sum()
 
+    def agreement(self) -> float:
+        """The chance that two draws from a question's target are equal: 1 for single answers."""
+        return float(self._weights.square().sum() / len(self.answerable))
+
     def log_prior(self) -> Tensor:
         mass = (
             self._classes.flatten().cpu().bincount(self._weights.flatten().cpu(), len(self.answers))

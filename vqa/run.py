@@ -50,7 +50,10 @@ class Run:
 
     @classmethod
     def load(
-        cls, folder: Path, device: torch.device | str = "cpu", fusion: FusionFactory = builtin_fusion
+        cls,
+        folder: Path,
+        device: torch.device | str = "cpu",
+        fusion: FusionFactory = builtin_fusion,
     ) -> Self:
         manifest = RUN.read_manifest(folder, RunManifest)
         if manifest.custom_fusion and fusion is builtin_fusion:

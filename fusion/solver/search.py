@@ -99,7 +99,9 @@ def _worthwhile(block: Block, prices: np.ndarray) -> Block:
     return block.truncated(int((_energies(block) > prices[: block.rank]).sum()))
 
 
-def _drop_columns(blocks: list[Block], prices: np.ndarray, block_price: float) -> Iterator[list[Block]]:
+def _drop_columns(
+    blocks: list[Block], prices: np.ndarray, block_price: float
+) -> Iterator[list[Block]]:
     trimmed = [_worthwhile(block, prices) for block in blocks]
     if any(new.rank < old.rank for new, old in zip(trimmed, blocks, strict=True)):
         yield trimmed
@@ -132,7 +134,9 @@ def _absorb(
                 options.append((len(hosts), ratio, r, dict(zip(hosts, weights, strict=True))))
     for *_, r, shares in sorted(options, key=lambda option: option[:3]):
         yield [
-            _worthwhile(canonical(joined(host, blocks[r], shares[s])), prices) if s in shares else host
+            _worthwhile(canonical(joined(host, blocks[r], shares[s])), prices)
+            if s in shares
+            else host
             for s, host in enumerate(blocks)
             if s != r
         ]
@@ -156,7 +160,9 @@ def _unmix(blocks: list[Block], prices: np.ndarray) -> Iterator[list[Block]]:
         best, best_gain = None, 0.0
         for weight in {1 / value for value in (*values.real, np.median(values.real)) if value}:
             rest = canonical(joined(host, guest, -weight))
-            gain = prices[: host.rank].sum() - np.minimum(_energies(rest), prices[: rest.rank]).sum()
+            gain = (
+                prices[: host.rank].sum() - np.minimum(_energies(rest), prices[: rest.rank]).sum()
+            )
             if gain > best_gain and _worthwhile(rest, prices).rank < host.rank:
                 best, best_gain = (_worthwhile(rest, prices), weight), gain
         if best:
@@ -176,7 +182,9 @@ def _leading(matrix: np.ndarray, c: np.ndarray) -> Block:
     return Block(matrix @ v, v, c)
 
 
-def _add_columns(blocks: list[Block], residual: np.ndarray, prices: np.ndarray) -> Iterator[list[Block]]:
+def _add_columns(
+    blocks: list[Block], residual: np.ndarray, prices: np.ndarray
+) -> Iterator[list[Block]]:
     extras = [
         _leading((block.c @ residual).reshape(len(block.a), -1), block.c).truncated(
             len(prices) - block.rank

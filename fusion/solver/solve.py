@@ -49,7 +49,9 @@ class Problem:
             self._basis = vectors if k <= i * j else np.linalg.qr(rows @ vectors)[0]
             target = Target((self._basis.T @ rows).reshape(-1, i, j))
             outside = self.whole.target.rows - self._basis @ target.rows
-            self._reduced = Search(target, self.shape, float(np.vdot(outside, outside)), min_variance)
+            self._reduced = Search(
+                target, self.shape, float(np.vdot(outside, outside)), min_variance
+            )
 
     def automatic(self) -> Fit:
         fits = [self._reduced.run(self._shrunk(ranks, 1.0)) for ranks in self._starts()]

@@ -48,7 +48,7 @@ class Epoch:
 
 
 def make_optimizer(
-    model: AnswerModel, reg: float, settings: TrainSettings, total_steps: int
+    model: AnswerModel, strength: float, settings: TrainSettings, total_steps: int
 ) -> tuple[torch.optim.Adam, LambdaLR, RankPruner]:
     """Adam, its learning rate (warm-up, flat to half way, then down to 0), and the pruner."""
     optimizer = torch.optim.Adam(model.parameters(), lr=settings.lr, fused=True)
@@ -59,7 +59,7 @@ def make_optimizer(
     pruner = RankPruner(
         model,
         optimizer,
-        reg,
+        strength,
         total_steps=total_steps,
         penalty=settings.penalty,
         layer_scales={model.attention: ATTENTION_SHARE},
@@ -74,7 +74,11 @@ def fit(
     rows = train.answerable
     steps_per_epoch = math.ceil(len(rows) / settings.batch_size)
     epochs = settings.epochs_for(steps_per_epoch)
-    optimizer, scheduler, pruner = make_optimizer(model, reg, settings, epochs * steps_per_epoch)
+    # Soft targets give smaller gradients, against which the same penalty would prune harder.
+    strength = reg * train.agreement()
+    optimizer, scheduler, pruner = make_optimizer(
+        model, strength, settings, epochs * steps_per_epoch
+    )
     order = torch.Generator().manual_seed(settings.seed)
     history: list[Epoch] = []
     best, best_state = None, {}
