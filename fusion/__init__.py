@@ -1,7 +1,18 @@
-"""Block-term bilinear fusion layers that find their own ranks."""
+"""Block-term fusion layers that find their own ranks, and a tensor solver that does too."""
 
 from fusion.block import BlockFusion
+from fusion.bridge import compress_bilinear, to_dense
 from fusion.btd import BTDFusion
+from fusion.decomposition import Decomposition, decompose
 from fusion.pruner import LayerCollapseWarning, RankPruner
 
-__all__ = ["BTDFusion", "BlockFusion", "LayerCollapseWarning", "RankPruner"]
+__all__ = [
+    "BTDFusion",
+    "BlockFusion",
+    "Decomposition",
+    "LayerCollapseWarning",
+    "RankPruner",
+    "compress_bilinear",
+    "decompose",
+    "to_dense",
+]

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fusion.tensors import check_dropout, check_inputs, check_sizes, dropout, meets_many
+from fusion.tensors import (
+    check_dropout,
+    check_inputs,
+    check_sizes,
+    dropout,
+    meets_many,
+    typical_size,
+)
 
 _FIRST_CHUNK = "merge_linears0.0.weight"
 
@@ -128,7 +135,11 @@ class BlockFusion(nn.Module):
     def forward_through(self, linear: nn.Linear, x: Tensor, y: Tensor) -> Tensor:
         """`linear(self(x, y))`. For many vectors, the two linear maps are multiplied out first."""
         z, last = self.features(x, y), self.linear_out
-        rows, (after, between), before = z.numel() // self.mm_dim, linear.weight.shape, self.mm_dim
+        rows, (after, between), before = (
+            typical_size(z.numel() // self.mm_dim),
+            linear.weight.shape,
+            self.mm_dim,
+        )
         composed_is_cheaper = after * before * (between + rows) < rows * between * (before + after)
         if composed_is_cheaper and not (self.training and self.dropout_output):
             return F.linear(z, linear.weight @ last.weight, linear(last.bias))
@@ -213,7 +224,11 @@ class BlockFusion(nn.Module):
 
 def _interact(x_core: _Chunks, y_core: _Chunks, x: Tensor, y: Tensor) -> Tensor:
     for one_core, core, one, many in ((x_core, y_core, x, y), (y_core, x_core, y, x)):
-        if meets_many(one, many) and many.shape[-2] > 3 and one.shape[:-2] == many.shape[:-2]:
+        if (
+            meets_many(one, many)
+            and typical_size(many.shape[-2]) > 3
+            and one.shape[:-2] == many.shape[:-2]
+        ):
             terms = one_core(one.reshape(-1, one.shape[-1]))
             return core.contract(terms, many.reshape(-1, *many.shape[-2:])).view(many.shape)
     return (x_core(x) * y_core(y)).sum(1).flatten(0, 1).movedim(0, -1).to(x.dtype)

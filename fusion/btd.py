@@ -15,6 +15,7 @@ from fusion.tensors import (
     dropout,
     meets_many,
     replace_data,
+    typical_size,
 )
 
 ROOT_OFFSET = 0.01  # Bounds the slope of the signed square root at zero.
@@ -136,7 +137,7 @@ class BTDFusion(nn.Module):
         """Whether `one` meets so many vectors that it pays to turn it into K linear filters."""
         if self.normalize or not meets_many(one, many):
             return False
-        count, columns = many.shape[-2], len(self.a)
+        count, columns = typical_size(many.shape[-2]), len(self.a)
         return self.output_dim * (columns + count) < columns * count
 
     def _folded(self, one: Tensor, many: Tensor, factor: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+TYPICAL_REGIONS = 36
+
 
 def check_sizes(input_dims: Sequence[int], output_dim: int) -> None:
     if len(input_dims) != 2 or min(*input_dims, output_dim) < 1:
@@ -24,6 +26,11 @@ def check_dropout(*probabilities: float) -> None:
 def meets_many(one: Tensor, many: Tensor) -> bool:
     """Whether the shapes are like (..., 1, I) and (..., N, J)."""
     return many.ndim > 1 and (one.ndim == 1 or one.shape[-2] == 1)
+
+
+def typical_size(size: int) -> int:
+    """The size to choose an order of computation by. In an export, a test would fix the size."""
+    return TYPICAL_REGIONS if torch.compiler.is_exporting() else size
 
 
 def check_inputs(x: Tensor, y: Tensor, input_dims: tuple[int, int]) -> None:

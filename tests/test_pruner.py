@@ -185,7 +185,7 @@ def test_training_resumes_exactly_from_state_dicts(stop):
     def build():
         layer = new_layer()
         optimizer = Adam(layer.parameters(), lr=1e-2)
-        return layer, optimizer, RankPruner(layer, optimizer, 0.03, total_steps=300)
+        return layer, optimizer, RankPruner(layer, optimizer, 0.01, total_steps=300)
 
     def advance(layer, optimizer, pruner, steps):
         torch.manual_seed(steps)

@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fusion.solver.growth import pencil, resized, strongest
 from fusion.solver.noise import read_spectrum
 from fusion.solver.search import Search
 from fusion.solver.shrinkage import Method, penalty, shrink
 from fusion.solver.sweeps import Fit, Target
-from fusion.solver.terms import Block, Terms, canonical
+from fusion.solver.terms import Terms
 
 MIN_NOISE = 1e-7  # Relative to the root mean square of the tensor.
 START_RANK = 10
 SPARE_BLOCKS = 2
 SPARE_SLICES = 4
 MAX_START_COLUMNS = 400
+MAX_REFIT_COLUMNS = 1500
+PENCILS = 8
 
 
 class Problem:
@@ -54,32 +57,65 @@ class Problem:
             )
 
     def automatic(self) -> Fit:
-        fits = [self._reduced.run(self._shrunk(ranks, 1.0)) for ranks in self._starts()]
+        """The structure that best trades error for size."""
+        fits = [self._reduced.run(terms) for terms in self._starts()]
         fit = fits[best_of(self._reduced, fits)]
         terms = self._expanded(fit.terms)
         if len(terms.ranks) > self._blocks and self._reduced is not self.whole:
             fit = self.whole.run(terms)  # The compression may have cut into the extra blocks.
             terms = fit.terms
-        final = self.polish(terms)
+        final = self._polish(terms)
         return final._replace(converged=final.converged and fit.converged)
 
-    def at_strength(self, strength: float) -> Fit:
-        return self.polish(self._expanded(self._shrunk(next(self._starts()), strength)))
+    def best_strength(self, strengths: Sequence[float]) -> tuple[Fit, float]:
+        """The penalty alone sets the structure. Every strength starts from the same point."""
+        start = self._overcomplete()
+        fits = [self._polish(self._expanded(self._shrunk(start, value))) for value in strengths]
+        best = best_of(self.whole, fits)
+        return fits[best], strengths[best]
 
-    def polish(self, terms: Terms) -> Fit:
+    def with_ranks(self, ranks: Sequence[int]) -> Fit:
+        starts = [resized(self.whole.target, self.automatic().terms, ranks, self._rng)]
+        starts += [Terms.random(self.shape, ranks, self._rng) for _ in range(2)]
+        fits = [self.whole.refit(terms, 30) for terms in starts]
+        return self._polish(min(fits, key=lambda fit: fit.error).terms)
+
+    def within(self, max_error: float) -> Fit:
+        """Cut to the fewest columns that meet the error, refit, and cut again while that helps."""
+        target = self.whole.target
+        goal = max_error**2 * target.energy
+        terms = strongest(target, self.automatic().terms, goal)
+        fit = Fit(terms, target.error(terms))
+        while sum(terms.ranks) <= MAX_REFIT_COLUMNS:
+            refit = self.whole.refit(terms, 20)
+            fit = refit if refit.error <= goal else fit
+            terms = strongest(target, fit.terms, goal)
+            if sum(terms.ranks) > 0.99 * sum(fit.terms.ranks):
+                break
+        return fit._replace(converged=True)
+
+    def _polish(self, terms: Terms) -> Fit:
         return self.whole.refit(terms, 500, precision=0.1)
 
-    def _starts(self) -> Iterator[list[int]]:
+    def _starts(self) -> Iterator[Terms]:
+        yield self._shrunk(self._overcomplete(), 1.0)
+        if (
+            not self._slices_suffice
+            and self.shape[2] > 1
+            and 0 < self._columns <= min(self.shape[:2])
+        ):
+            search = self._reduced
+            starts = [pencil(search.target, self._columns, self._rng) for _ in range(PENCILS)]
+            fits = [search.refit(terms, 10) for terms in starts]
+            yield min(fits, key=lambda fit: fit.error).terms
+
+    def _overcomplete(self) -> Terms:
         blocks = self._blocks + SPARE_BLOCKS
         rank = max(1, min(START_RANK, *self.shape[:2], MAX_START_COLUMNS // blocks))
-        yield [rank] * blocks
-        if not self._slices_suffice:  # Single columns, which then gather into blocks.
-            yield [1] * min(self._columns + SPARE_BLOCKS, MAX_START_COLUMNS)
+        return Terms.random(self._reduced.target.shape, [rank] * blocks, self._rng)
 
-    def _shrunk(self, ranks: Sequence[int], strength: float) -> Terms:
-        target = self._reduced.target
-        terms = Terms.random(target.shape, ranks, self._rng)
-        return shrink(target, terms, penalty(self._method, self.shape, strength))
+    def _shrunk(self, terms: Terms, strength: float) -> Terms:
+        return shrink(self._reduced.target, terms, penalty(self._method, self.shape, strength))
 
     def _expanded(self, terms: Terms) -> Terms:
         return terms.with_factors(terms.a, terms.b, self._basis @ terms.c)

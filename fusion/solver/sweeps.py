@@ -44,7 +44,7 @@ class LeastSquares:
 
     def update(self, terms: Terms, mode: int, gram: np.ndarray, right: np.ndarray) -> np.ndarray:
         """A new factor X, which lowers tr(X gram X^T) / 2 - <X, right> plus the penalty."""
-        return _ridge(gram, right, 1e-14 * gram.diagonal() + 1e-300)
+        return _ridge(gram, right, 1e-12 * gram.diagonal() + 1e-300)
 
 
 class Hirls(LeastSquares):

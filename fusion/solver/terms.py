@@ -95,3 +95,14 @@ def canonical(block: Block, floor: float = 0.0) -> Block:
 def joined(host: Block, guest: Block, weight: float) -> Block:
     """`host`, with `weight` times the matrix of `guest` added to its own."""
     return Block(np.hstack([host.a, weight * guest.a]), np.hstack([host.b, guest.b]), host.c)
+
+
+def from_matrix(matrix: np.ndarray, c: np.ndarray) -> Block:
+    """The canonical block of a matrix, through the eigenvectors of its smaller Gram matrix."""
+    if matrix.shape[0] < matrix.shape[1]:
+        u = np.linalg.eigh(matrix @ matrix.T)[1][:, ::-1]
+        b = matrix.T @ u
+        lengths = np.linalg.norm(b, axis=0).clip(min=1e-150)
+        return Block(u * lengths, b / lengths, c)
+    v = np.linalg.eigh(matrix.T @ matrix)[1][:, ::-1]
+    return Block(matrix @ v, v, c)

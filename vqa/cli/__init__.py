@@ -12,7 +12,7 @@ from vqa.errors import UserError
 
 app = App(
     name="vqa",
-    help="Train and evaluate visual question answering models whose fusion layers prune themselves.",
+    help="Train and evaluate visual question answering models that prune themselves.",
     version=lambda: version("btd-vqa"),
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",
