@@ -135,11 +135,8 @@ class BlockFusion(nn.Module):
     def forward_through(self, linear: nn.Linear, x: Tensor, y: Tensor) -> Tensor:
         """`linear(self(x, y))`. For many vectors, the two linear maps are multiplied out first."""
         z, last = self.features(x, y), self.linear_out
-        rows, (after, between), before = (
-            typical_size(z.numel() // self.mm_dim),
-            linear.weight.shape,
-            self.mm_dim,
-        )
+        rows = typical_size(z.numel() // self.mm_dim)
+        before, between, after = self.mm_dim, self.output_dim, linear.out_features
         composed_is_cheaper = after * before * (between + rows) < rows * between * (before + after)
         if composed_is_cheaper and not (self.training and self.dropout_output):
             return F.linear(z, linear.weight @ last.weight, linear(last.bias))

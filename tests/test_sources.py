@@ -31,6 +31,7 @@ def read(tmp_path, text, name="q.csv"):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", ";"),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",,\n,,,,,\n\n"),
@@ -48,7 +49,7 @@ def test_ways_of_saving_a_table_agree(tmp_path, text):
     assert source.photos["p/a.jpg"] == tmp_path / "p" / "a.jpg"
 
 
-CELL = st.text('ab ,;"\t\né', min_size=1).map(str.strip).filter(bool)
+CELL = st.text('ab ,;"\t\né', min_size=1).filter(str.strip)
 
 
 @given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=4), st.sampled_from(",;\t"))
@@ -57,7 +58,9 @@ def test_any_text_survives_the_csv_module(tmp_path_factory, rows, delimiter):
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, delimiter=delimiter)
         writer.writerows([("question", "answer", "image"), *((*row, "a.jpg") for row in rows)])
-    assert [(q.text, *q.answers) for q in read_source(path).questions] == rows
+    assert [(q.text, *q.answers) for q in read_source(path).questions] == [
+        tuple(" ".join(cell.split()) for cell in row) for row in rows
+    ]
 
 
 def test_json_lines_keep_numbers_as_written_and_take_several_answers(tmp_path):

@@ -43,7 +43,7 @@ def builtin_fusion(
             rank=settings.rank,
             normalize=not attends,
             dropout=0.0 if attends else settings.dropout,
-            bias_scales=(4.0, 16.0),
+            bias_scales=(4.0, 16.0) if attends else (10.0, 40.0),
         )
     if attends:
         fusion = BlockFusion(input_dims, 1000, *settings.block_attention_sizes, dropout_input=0.1)

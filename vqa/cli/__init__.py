@@ -17,10 +17,10 @@ app = App(
     default_parameter=Parameter(negative=(), consume_multiple=True),
     result_action="return_value",
 )
-for order, command in enumerate(
-    (commands.prepare, commands.train, commands.evaluate, commands.score)
-):
-    app.command(command, sort_key=order)
+app.command(commands.prepare, sort_key=0)
+app.command(commands.train, sort_key=1)
+app.command(commands.evaluate, sort_key=2)
+app.command(commands.score, sort_key=3)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -90,8 +90,10 @@ def evaluate(
     from vqa.run import Run
 
     loaded = Run.load(run, choose_device(device))
-    if data is None and not (data := Path(loaded.manifest.data)).is_dir():
-        raise UserError(f"The set that {run} was trained on is no longer at {data}. Pass --data.")
+    if data is None:
+        data = Path(loaded.manifest.data)
+        if not data.is_dir():
+            raise UserError(f"The set that {run} was trained on is not at {data}. Pass --data.")
     prepared = PreparedSet.open(data)
     if (split := split or prepared.reported_split) is None:
         raise UserError(f"{data} has no test or val split with answers. Name one with --split.")

@@ -54,7 +54,7 @@ def _question(number: int, cells: dict[str, object], has_splits: bool, where: st
             raise UserError(f"{where}: the {column} must be text, not {json.dumps(value):.40}.")
         if not value or not value.strip():
             raise UserError(f"{where}: the {column} is empty. Fill it in, or remove the row.")
-        return value.strip()
+        return value.strip() if column == "image" else " ".join(value.split())
 
     image = posixpath.normpath(text("image", cells.get("image")).replace("\\", "/"))
     question = text("question", cells.get("question"))
