@@ -130,7 +130,8 @@ class BlockFusion(nn.Module):
         self.linear_out = nn.Linear(mm_dim, output_dim, **factory)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return dropout(self.linear_out(self.features(x, y)), self.dropout_output, self.training)
+        output = _project(self.linear_out, self.features(x, y)).contiguous()
+        return dropout(output, self.dropout_output, self.training)
 
     def forward_through(self, linear: nn.Linear, x: Tensor, y: Tensor) -> Tensor:
         """`linear(self(x, y))`. For many vectors, the two linear maps are multiplied out first."""
@@ -148,7 +149,7 @@ class BlockFusion(nn.Module):
         widths = [count * size for count, size in self._runs]
         ndim = max(x.ndim, y.ndim)
         x_parts, y_parts = (
-            dropout(projection(value), self.dropout_input, self.training)
+            dropout(_project(projection, value), self.dropout_input, self.training)
             .view(*[1] * (ndim - value.ndim), *value.shape[:-1], self.mm_dim)
             .split(widths, dim=-1)
             for projection, value in ((self.projections[0], x), (self.projections[-1], y))
@@ -217,6 +218,13 @@ class BlockFusion(nn.Module):
     def extra_repr(self) -> str:
         names = "input_dims output_dim mm_dim chunks rank shared pos_norm"
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names.split())
+
+
+def _project(linear: Any, x: Tensor) -> Tensor:
+    """`linear(x)`. For a few rows, a CPU is faster with the weights as the left operand."""
+    if x.ndim != 2 or x.device.type != "cpu":
+        return linear(x)
+    return torch.addmm(linear.bias.unsqueeze(1), linear.weight, x.T).T
 
 
 def _interact(x_core: _Chunks, y_core: _Chunks, x: Tensor, y: Tensor) -> Tensor:

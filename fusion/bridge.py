@@ -1,5 +1,6 @@
 """Between layers and dense tensors."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -46,6 +47,12 @@ def compress_bilinear(bilinear: nn.Bilinear, **options: Any) -> BTDFusion:
         layer.bias.copy_(bilinear.bias)
         for _, bias in layer.factors[:2]:
             bias.zero_()
+    if (size := sum(p.numel() for p in layer.parameters())) > weight.numel() + len(weight):
+        warnings.warn(
+            f"The weights are far from low rank: the new layer has {size:,} parameters, more than "
+            "the nn.Bilinear. Raise max_error, or give ranks.",
+            stacklevel=3,
+        )
     return layer.train(bilinear.training)
 
 

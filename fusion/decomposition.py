@@ -5,15 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
-from fusion.solver.shrinkage import Method
-from fusion.solver.solve import Problem
-from fusion.solver.sweeps import Fit
-from fusion.solver.terms import Terms, canonical
+from fusion.solver.terms import Fit, Terms, canonical
 
 if TYPE_CHECKING:
     from tensorly.cp_tensor import CPTensor
@@ -77,7 +74,7 @@ class Decomposition:
 
 def decompose(
     tensor: Any,
-    method: Method = "hirls",
+    method: Literal["hirls", "agl"] = "hirls",
     *,
     ranks: Sequence[int] | None = None,
     strength: float | Sequence[float] | None = None,
@@ -100,6 +97,8 @@ def decompose(
         max_error: Add blocks and columns until the relative error is at most this.
         seed: Seeds the starting point.
     """
+    from fusion.solver.solve import BLAS, Problem  # `import fusion` does not wait for SciPy.
+
     data = _checked(tensor)
     strengths = None if strength is None else np.atleast_1d(strength).astype(float).tolist()
     _check_options(data.shape, method, ranks, strengths, max_error)
@@ -108,15 +107,16 @@ def decompose(
         terms = Terms.random(data.shape, sizes, np.random.default_rng(seed))
         zero = terms.with_factors(0 * terms.a, terms.b, terms.c)
         return _result(tensor, Fit(zero, 0.0), 0.0, 0.0, 0.0, None)
-    problem, chosen = Problem(data, method, seed), None
-    if strengths is not None:
-        fit, chosen = problem.best_strength(strengths)
-    elif ranks is not None:
-        fit = problem.with_ranks([int(rank) for rank in ranks])
-    elif max_error is not None:
-        fit = problem.within(max_error)
-    else:
-        fit = problem.automatic()
+    with BLAS.limit(limits=1):
+        problem, chosen = Problem(data, method, seed), None
+        if strengths is not None:
+            fit, chosen = problem.best_strength(strengths)
+        elif ranks is not None:
+            fit = problem.with_ranks([int(rank) for rank in ranks])
+        elif max_error is not None:
+            fit = problem.within(max_error)
+        else:
+            fit = problem.automatic()
     error = math.sqrt(fit.error / problem.whole.target.energy)
     noise = problem.unit * math.sqrt(problem.whole.variance(fit))
     return _result(tensor, fit, problem.unit, error, noise, chosen)
@@ -169,7 +169,7 @@ def _check_options(
 def _result(
     tensor: Any, fit: Fit, unit: float, error: float, noise: float, strength: float | None
 ) -> Decomposition:
-    blocks = [canonical(block, floor=-1.0) for block in fit.terms.blocks]
+    blocks = canonical(fit.terms.blocks)
     blocks.sort(key=lambda block: (-block.rank, -np.linalg.norm(block.a)))
     terms = fit.terms.with_blocks(blocks)
 

@@ -157,7 +157,9 @@ def test_a_low_rank_bilinear_layer_compresses_to_its_ranks(bias, device):
 def test_a_full_rank_bilinear_layer_keeps_its_function_by_default():
     bilinear = torch.nn.Bilinear(9, 8, 5)
     weight = bilinear.weight.permute(1, 2, 0)
-    assert (to_dense(compress_bilinear(bilinear)) - weight).norm() <= 0.05 * weight.norm()
+    with pytest.warns(UserWarning, match="more than the nn.Bilinear"):
+        layer = compress_bilinear(bilinear)
+    assert (to_dense(layer) - weight).norm() <= 0.05 * weight.norm()
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -6,44 +6,52 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusion.solver.sweeps import Target, squares
-from fusion.solver.terms import Block, Terms, canonical, from_matrix
+from fusion.solver.terms import Block, Terms, canonical, from_matrix, joined
 
 
-def pool(target: Target, terms: Terms) -> list[Block]:
-    """Canonical blocks of full rank that add up to the target exactly.
+def grown(target: Target, terms: Terms, count: int | None = None) -> Terms:
+    """The terms plus the `count` strongest columns of their residual; with all, an exact fit.
 
-    The given blocks come first, each with its share of the residual. New ones take the rest.
+    What the present blocks' c can carry of the residual joins them. The rest makes new blocks.
     """
-    blocks = [canonical(block, floor=-1.0) for block in terms.blocks]
-    c = terms.with_blocks(blocks).c
+    terms = terms.with_blocks(canonical(terms.blocks))
     residual = target.residual(terms)
-    shares = np.linalg.pinv(c, rcond=0.1) @ residual if blocks else residual[:0]
-    directions, values, rows = np.linalg.svd(residual - c @ shares, full_matrices=False)
-    count = int((values > 1e-9 * target.energy**0.5).sum())
-    matrices = [*(terms.with_blocks(blocks).matrices() + shares), *(values[:, None] * rows)[:count]]
-    return [
-        from_matrix(matrix.reshape(target.shape[:2]), direction)
-        for matrix, direction in zip(matrices, [*c.T, *directions.T[:count]], strict=True)
+    shares = np.linalg.pinv(terms.c, rcond=0.1) @ residual
+    directions, values, rows = np.linalg.svd(residual - terms.c @ shares, full_matrices=False)
+    new = int((values > 1e-9 * target.energy**0.5).sum())
+    matrices = [*shares, *(values[:new, None] * rows[:new])]
+    extras = [
+        from_matrix(matrix.reshape(target.shape[:2]), c)
+        for matrix, c in zip(matrices, [*terms.c.T, *directions.T[:new]], strict=True)
     ]
+    extras = _strongest(extras, count)
+    blocks = [joined(*pair, 1) for pair in zip(terms.blocks, extras, strict=False)]
+    return terms.with_blocks(canonical([*blocks, *extras[len(blocks) :]], floor=0.0))
 
 
-def strongest(target: Target, terms: Terms, error: float) -> Terms:
-    """The fewest columns of the pool that leave at most this squared error, found by bisection."""
-    blocks = pool(target, terms)
-    owners = np.concatenate([np.full(block.rank, r) for r, block in enumerate(blocks)])
-    owners = owners[np.argsort(-np.concatenate([squares(b.a) for b in blocks]), kind="stable")]
+def trimmed(target: Target, terms: Terms, error: float) -> Terms:
+    """Only as many of the strongest columns as it takes to stay within a squared error."""
+    blocks = canonical(terms.blocks)
 
-    def first(count: int) -> Terms:
-        ranks = np.bincount(owners[:count], minlength=len(blocks))
-        return terms.with_blocks(map(Block.truncated, blocks, ranks))
+    def suffices(count: int) -> bool:
+        return target.error(terms.with_blocks(_strongest(blocks, count))) <= error
 
-    counts = range(len(owners))
-    return first(bisect_left(counts, True, key=lambda n: target.error(first(n)) <= error))
+    return terms.with_blocks(
+        _strongest(blocks, bisect_left(range(sum(terms.ranks)), True, key=suffices))
+    )
+
+
+def _strongest(blocks: list[Block], count: int | None) -> list[Block]:
+    """Canonical blocks, cut down to the longest `count` columns among them all."""
+    owners = np.repeat(np.arange(len(blocks)), [block.rank for block in blocks])
+    order = np.argsort(-np.concatenate([squares(block.a) for block in blocks]), kind="stable")
+    ranks = np.bincount(owners[order[:count]], minlength=len(blocks))
+    return list(map(Block.truncated, blocks, ranks))
 
 
 def resized(target: Target, terms: Terms, ranks: Sequence[int], rng: np.random.Generator) -> Terms:
-    """Blocks of the given ranks, cut from the pool. The largest rank chooses first."""
-    blocks, chosen = pool(target, terms), []
+    """Blocks of the given ranks, cut from an exact fit. The largest rank chooses first."""
+    blocks, chosen = grown(target, terms).blocks, []
     for rank in sorted(ranks, reverse=True):
         # A little noise keeps columns that have nothing to explain from being singular.
         a, b, c = Terms.random(target.shape, [rank], rng).blocks[0]

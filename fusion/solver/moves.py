@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from itertools import permutations
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf
 
 from fusion.solver.noise import column_costs, structure_cost
-from fusion.solver.sweeps import Target
-from fusion.solver.terms import Block, Terms, canonical, from_matrix, joined
+from fusion.solver.sweeps import Target, squares
+from fusion.solver.terms import Block, Terms, canonical, from_matrix, joined, smaller_gram
 
 TRIES = 4  # Of each kind of move in one round.
+UNMIX_PAIRS = 20
+QUANTILES = np.linspace(0, 1, 7)
 
 
 def proposals(
@@ -17,8 +20,8 @@ def proposals(
 ) -> Iterator[Terms]:
     """Changes of structure that are worth a refit, the surest first."""
     prices = variance * column_costs(*shape[:2])
-    blocks = [canonical(block) for block in terms.blocks]
-    terms = terms.with_blocks(blocks)
+    terms = terms.with_blocks(canonical(terms.blocks, floor=0.0))
+    blocks = terms.blocks
     residual = target.residual(terms)
     block_price = variance * structure_cost(shape, [1])
     for moves in (
@@ -34,7 +37,7 @@ def proposals(
 
 def _energies(block: Block) -> np.ndarray:
     """Of the columns of a canonical block."""
-    return np.einsum("ij,ij->j", block.a, block.a)
+    return squares(block.a)
 
 
 def _worthwhile(block: Block, prices: np.ndarray) -> Block:
@@ -77,7 +80,7 @@ def _absorb(
                 options.append((len(hosts), ratio, r, dict(zip(hosts, weights, strict=True))))
     for *_, r, shares in sorted(options, key=lambda option: option[:3]):
         yield [
-            _worthwhile(canonical(joined(host, blocks[r], shares[s])), prices)
+            _worthwhile(canonical([joined(host, blocks[r], shares[s])])[0], prices)
             if s in shares
             else host
             for s, host in enumerate(blocks)
@@ -91,18 +94,32 @@ def _unmix(blocks: list[Block], prices: np.ndarray) -> Iterator[list[Block]]:
     E o c + F o d equals (E - w F) o c + F o (d + w c). The rank of E - w F drops where 1 / w is
     an eigenvalue of pinv(E) F, provided that they share row and column directions.
     """
+    if len(blocks) < 2:
+        return
     lefts = [block.a / np.sqrt(_energies(block)).clip(min=1e-150) for block in blocks]
-    for r, s in permutations(range(len(blocks)), 2):
+    starts = np.cumsum([0, *(block.rank for block in blocks)])[:-1]
+
+    def shared(sides: list[np.ndarray]) -> np.ndarray:
+        """For each pair of blocks, the largest share of a column of s that lies within r."""
+        columns = np.hstack(sides)
+        within = np.add.reduceat((columns.T @ columns) ** 2, starts, axis=0)
+        return np.maximum.reduceat(within, starts, axis=1)
+
+    overlap = np.minimum(shared(lefts), shared([block.b for block in blocks]))
+    pairs = [pair for pair in permutations(range(len(blocks)), 2) if overlap[pair] > 0.7]
+    for r, s in sorted(pairs, key=lambda pair: -overlap[pair])[:UNMIX_PAIRS]:
         host, guest = blocks[r], blocks[s]
-        left, right = lefts[r].T @ lefts[s], host.b.T @ guest.b
-        if min((left**2).sum(0).max(), (right**2).sum(0).max()) < 0.7:
-            continue
-        core = (left * np.sqrt(_energies(guest))) @ right.T
+        core = (lefts[r].T @ guest.a) @ (guest.b.T @ host.b)
         values = np.linalg.eigvals(core / np.sqrt(_energies(host)).clip(min=1e-150)[:, None])
         values = values[np.argsort(-np.abs(values))[: guest.rank]]
         best, best_gain = None, 0.0
-        for weight in {1 / value for value in (*values.real, np.median(values.real)) if value}:
-            rest = canonical(joined(host, guest, -weight))
+        weights = [
+            1 / value
+            for value in set(np.quantile(values.real, QUANTILES, method="nearest"))
+            if value
+        ]
+        rests = canonical([joined(host, guest, -weight) for weight in weights])
+        for weight, rest in zip(weights, rests, strict=True):
             gain = (
                 prices[: host.rank].sum() - np.minimum(_energies(rest), prices[: rest.rank]).sum()
             )
@@ -117,25 +134,23 @@ def _unmix(blocks: list[Block], prices: np.ndarray) -> Iterator[list[Block]]:
 def _add_columns(
     blocks: list[Block], residual: np.ndarray, prices: np.ndarray
 ) -> Iterator[list[Block]]:
-    extras = [
-        from_matrix((block.c @ residual).reshape(len(block.a), -1), block.c).truncated(
-            len(prices) - block.rank
-        )
-        for block in blocks
-    ]
-    grown = [
-        joined(block, _worthwhile(extra, prices[block.rank :]), 1)
-        for block, extra in zip(blocks, extras, strict=True)
-    ]
-    if any(new.rank > old.rank for new, old in zip(grown, blocks, strict=True)):
-        yield grown
-    worth = [
-        _energies(extra)[0] / prices[block.rank] if extra.rank else 0
-        for block, extra in zip(blocks, extras, strict=True)
-    ]
-    for r in np.argsort(worth)[::-1]:
-        if worth[r] > 0.85:  # A refit can add to what the column explains.
-            yield [*blocks[:r], joined(blocks[r], extras[r].truncated(1), 1), *blocks[r + 1 :]]
+    extras = {}
+    for r, block in enumerate(blocks):
+        matrix = (block.c @ residual).reshape(len(block.a), -1)
+        # Slightly under the price is enough, as a refit can add to what a column explains.
+        if block.rank < len(prices) and _exceeds(matrix, 0.95 * prices[block.rank]):
+            extras[r] = from_matrix(matrix, block.c).truncated(len(prices) - block.rank)
+    sure = {r: _worthwhile(extra, prices[blocks[r].rank :]) for r, extra in extras.items()}
+    if any(extra.rank for extra in sure.values()):
+        yield [joined(block, sure[r], 1) if r in sure else block for r, block in enumerate(blocks)]
+    for r in sorted(extras, key=lambda r: -_energies(extras[r])[0] / prices[blocks[r].rank]):
+        yield [*blocks[:r], joined(blocks[r], extras[r].truncated(1), 1), *blocks[r + 1 :]]
+
+
+def _exceeds(matrix: np.ndarray, level: float) -> bool:
+    """Whether a squared singular value is above `level`. Far cheaper than finding them."""
+    gram = smaller_gram(matrix)
+    return bool(dpotrf(level * np.eye(len(gram)) - gram)[1])
 
 
 def _add_block(

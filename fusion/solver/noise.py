@@ -18,9 +18,9 @@ class Spectrum(NamedTuple):
     """That variance plus three standard errors."""
 
 
-def read_spectrum(gram: np.ndarray, entries: int) -> Spectrum:
+def read_spectrum(eigenvalues: np.ndarray, entries: int) -> Spectrum:
     """Find where the eigenvalues of an unfolding's smaller Gram matrix look like white noise."""
-    values = np.linalg.eigvalsh(gram)[::-1].clip(min=0)
+    values = np.sort(eigenvalues)[::-1]
     values = np.maximum(values, 1e-14 * values[0])
     rank = np.arange(len(values))
     rows, columns = len(values) - rank, entries / len(values) - rank
@@ -34,7 +34,7 @@ def read_spectrum(gram: np.ndarray, entries: int) -> Spectrum:
 def noise_edge(rows: np.ndarray | int, columns: np.ndarray | int) -> np.ndarray:
     """A level that the largest squared singular value of unit noise rarely passes."""
     a, b = np.sqrt(rows), np.sqrt(columns)
-    return (a + b) ** 2 + 2.5 * (a + b) * (1 / a + 1 / b) ** (1 / 3)
+    return (a + b) ** 2 + 3.2 * (a + b) * (1 / a + 1 / b) ** (1 / 3)
 
 
 @cache

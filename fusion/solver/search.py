@@ -6,10 +6,11 @@ import numpy as np
 
 from fusion.solver.moves import proposals
 from fusion.solver.noise import free_parameters, structure_cost
-from fusion.solver.sweeps import Fit, LeastSquares, Target, descend
-from fusion.solver.terms import Terms
+from fusion.solver.sweeps import LeastSquares, Target, descend
+from fusion.solver.terms import Fit, Terms
 
-MAX_MOVES = 200
+BUDGET = 200_000  # Sweeps times columns. Only tensors that are far from low rank use it up.
+PROPOSAL_SWEEPS = 10  # What proposing a move costs, in sweeps.
 
 
 @dataclass(frozen=True)
@@ -22,46 +23,46 @@ class Search:
     outside: float
     """The energy that `target` leaves out."""
     min_variance: float
-    max_variance: float = np.inf
 
     def variance(self, fit: Fit) -> float:
         """The noise variance that a fit's residual implies."""
         entries = int(np.prod(self.shape))
         spare = max(entries - free_parameters(self.shape, fit.terms.ranks), entries / 20)
-        return min(max((fit.error + self.outside) / spare, self.min_variance), self.max_variance)
+        return max((fit.error + self.outside) / spare, self.min_variance)
 
     def cost(self, fit: Fit, variance: float) -> float:
         return fit.error / variance + structure_cost(self.shape, fit.terms.ranks)
 
-    def refit(self, terms: Terms, limit: int, precision: float = 1.0) -> Fit:
+    def refit(self, terms: Terms, limit: int, precision: float = 2.0) -> Fit:
         """Least squares, until a sweep gains under `precision` noise variances."""
         entries = self.target.rows.size
         floor = self.min_variance * entries
         return descend(self.target, terms, LeastSquares(), limit, precision / entries, floor)
 
     def run(self, terms: Terms) -> Fit:
-        fit = self.refit(terms, 100)
-        for _ in range(MAX_MOVES):
+        """Take the first move that lowers the cost, until none does or the budget is spent."""
+        fit, spent = self.refit(terms, 100), 0
+        while True:
             variance = self.variance(fit)
-            cost = self.cost(fit, variance)
+            to_beat = self.cost(fit, variance) - 1e-6
             for proposal in proposals(self.target, self.shape, fit.terms, variance):
-                trial = self._try(proposal, variance, cost)
-                if trial:
-                    fit = self.refit(trial.terms, 100) if not trial.converged else trial
+                if spent > BUDGET:
+                    return fit._replace(converged=False)
+                trial = self._try(proposal, variance, to_beat)
+                spent += (PROPOSAL_SWEEPS + trial.sweeps) * max(10, sum(proposal.ranks))
+                if self.cost(trial, variance) < to_beat:
+                    fit = trial
                     break
             else:
                 return fit
-        return fit._replace(converged=False)
 
-    def _try(self, terms: Terms, variance: float, to_beat: float) -> Fit | None:
+    def _try(self, terms: Terms, variance: float, to_beat: float) -> Fit:
         """Refit in short bursts, for as long as the pace could still beat the present cost."""
-        before = np.inf
+        before, sweeps = np.inf, 0
         for limit in (2, 3, 8, 20, 40):
             fit = self.refit(terms, limit)
-            cost = self.cost(fit, variance)
-            if cost < to_beat - 1e-6:
-                return fit
+            cost, sweeps = self.cost(fit, variance), sweeps + fit.sweeps
             if fit.converged or cost - to_beat > 3 * (before - cost):
                 break
             terms, before = fit.terms, cost
-        return None
+        return fit._replace(sweeps=sweeps)

@@ -8,21 +8,23 @@ from fusion.solver.sweeps import GroupLasso, Hirls, LeastSquares, Target, descen
 from fusion.solver.terms import Block, Terms, canonical, joined
 
 Method = Literal["hirls", "agl"]
-ROUNDS, SWEEPS_PER_ROUND = 8, 5
+SWEEPS_PER_ROUND = 5
 MERGE_COSINE = 0.99
 DEAD = 1.0  # A column that adds less than one noisy entry does to the tensor's norm.
 
 
-def penalty(method: Method, shape: tuple[int, int, int], strength: float) -> LeastSquares:
-    """The penalty for data in units of its noise. The constants are empirical."""
+def penalty(
+    method: Method, shape: tuple[int, int, int], strength: float, noise: float
+) -> LeastSquares:
+    """The penalty for a noise level. The constants are empirical; the powers make it unit-free."""
     if method == "hirls":
-        return Hirls(strength * 12 * sum(shape))
-    return GroupLasso(strength * 3 * sum(shape) ** (5 / 6))
+        return Hirls(strength * 12 * sum(shape) * noise**1.8)
+    return GroupLasso(strength * 3 * sum(shape) ** (5 / 6) * noise ** (5 / 3))
 
 
-def shrink(target: Target, terms: Terms, rule: LeastSquares) -> Terms:
+def shrink(target: Target, terms: Terms, rule: LeastSquares, rounds: int) -> Terms:
     terms = descend(target, terms, LeastSquares(), 1, 0).terms
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         terms = _tidy(terms, rule)
         fit = descend(target, terms, rule, SWEEPS_PER_ROUND, 1e-4)
         terms = fit.terms
@@ -45,7 +47,7 @@ def _tidy(terms: Terms, rule: LeastSquares) -> Terms:
             merged[r] = joined(merged[r], block, cosines[r])
         else:
             merged.append(block)
-    return terms.with_blocks(_balanced(canonical(block, DEAD), rule) for block in merged)
+    return terms.with_blocks(_balanced(block, rule) for block in canonical(merged, DEAD))
 
 
 def _balanced(block: Block, rule: LeastSquares) -> Block:

@@ -1,14 +1,15 @@
 """Alternating updates of A, B and C, for least squares with or without a penalty."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dposv
 
-from fusion.solver.terms import Terms
+from fusion.solver.terms import Fit, Terms
 
 SMOOTHING = 1e-12  # Keeps the IRLS weights finite.
 PROXIMAL = 1e-3
+CANCELLATION = 1e-7  # A difference of energies below this share of them is mostly rounding.
 
 
 class Target:
@@ -16,8 +17,8 @@ class Target:
 
     def __init__(self, slices: np.ndarray) -> None:
         self.shape = (slices.shape[1], slices.shape[2], slices.shape[0])
-        self.rows = np.ascontiguousarray(slices).reshape(len(slices), -1)
-        self.energy = float(np.vdot(self.rows, self.rows))
+        self.rows = slices.reshape(len(slices), -1)
+        self.energy = float(np.linalg.norm(self.rows)) ** 2
 
     def residual(self, terms: Terms) -> np.ndarray:
         """(K, I * J)"""
@@ -90,14 +91,6 @@ class GroupLasso(LeastSquares):
         return rows.T
 
 
-class Fit(NamedTuple):
-    terms: Terms
-    error: float
-    """The sum of squared residuals."""
-    sweeps: int = 0
-    converged: bool = True
-
-
 def sweep(target: Target, terms: Terms, rule: LeastSquares) -> tuple[Terms, float]:
     """Update A, B and C once. Return the new terms and their sum of squared residuals.
 
@@ -117,8 +110,7 @@ def sweep(target: Target, terms: Terms, rule: LeastSquares) -> tuple[Terms, floa
     c = rule.update(terms, 2, gram, right)
     terms = terms.with_factors(a, b, c)
     error = target.energy + float(np.vdot(c, c @ gram - 2 * right))
-    # Close to an exact fit, that difference is mostly rounding.
-    return terms, error if error > 1e-7 * target.energy else target.error(terms)
+    return terms, error if error > CANCELLATION * target.energy else target.error(terms)
 
 
 def descend(
@@ -146,8 +138,12 @@ def descend(
 
 def squares(factor: np.ndarray) -> np.ndarray:
     """The squared length of each column."""
-    return np.einsum("ij,ij->j", factor, factor)
+    return np.vecdot(factor.T, factor.T)
 
 
 def _ridge(gram: np.ndarray, right: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return np.linalg.solve(gram + np.diag(weights), right.T).T
+    system = gram.copy()
+    system.flat[:: len(gram) + 1] += weights
+    _, solution, failed = dposv(system.T, right.T, lower=True, overwrite_a=True)
+    # Rounding can leave the system of a redundant structure just short of positive definite.
+    return right @ np.linalg.pinv(gram + np.diag(weights), hermitian=True) if failed else solution.T

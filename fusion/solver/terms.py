@@ -20,12 +20,6 @@ class Block(NamedTuple):
     def rank(self) -> int:
         return int(self.a.shape[1])
 
-    def singular(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """U, s and V of a @ b.T, with the length of c moved into s."""
-        (q_a, r_a), (q_b, r_b) = np.linalg.qr(self.a), np.linalg.qr(self.b)
-        u, values, v_t = np.linalg.svd(r_a @ r_b.T, full_matrices=False)
-        return q_a @ u, values * np.linalg.norm(self.c), q_b @ v_t.T
-
     def truncated(self, rank: int) -> "Block":
         return Block(self.a[:, :rank], self.b[:, :rank], self.c)
 
@@ -82,14 +76,34 @@ class Terms:
         return out.reshape(len(out), len(self.a) * len(self.b))
 
 
-def canonical(block: Block, floor: float = 0.0) -> Block:
-    """The same block with unit c, orthonormal b, and orthogonal a in falling order of length.
+class Fit(NamedTuple):
+    terms: Terms
+    error: float
+    """The sum of squared residuals."""
+    sweeps: int = 0
+    converged: bool = True
+
+
+def canonical(blocks: Sequence[Block], floor: float = -1.0) -> list[Block]:
+    """The same blocks with unit c, orthonormal b, and orthogonal a in falling order of length.
 
     Columns whose share of the tensor is no longer than `floor` are dropped.
     """
-    u, values, v = block.singular()
-    unit = block.c / max(float(np.linalg.norm(block.c)), 1e-300)
-    return Block(u * values, v, unit).truncated(int((values > floor).sum()))
+    if not blocks:
+        return []
+    # Padded with zeros to one shape, so that one call factorises them all.
+    (i, j), width = (len(side) for side in blocks[0][:2]), max(block.rank for block in blocks)
+    a, b = np.zeros((len(blocks), i, width)), np.zeros((len(blocks), j, width))
+    lengths = [float(block.c @ block.c) ** 0.5 for block in blocks]
+    for r, block in enumerate(blocks):
+        a[r, :, : block.rank], b[r, :, : block.rank] = lengths[r] * block.a, block.b
+    basis, triangle = np.linalg.qr(b)
+    u, values, v_t = np.linalg.svd(a @ triangle.mT, full_matrices=False)
+    a, b, counts = u * values[:, None], basis @ v_t.mT, (values > floor).sum(1)
+    return [
+        Block(a[r], b[r], block.c / max(lengths[r], 1e-300)).truncated(min(counts[r], block.rank))
+        for r, block in enumerate(blocks)
+    ]
 
 
 def joined(host: Block, guest: Block, weight: float) -> Block:
@@ -99,10 +113,13 @@ def joined(host: Block, guest: Block, weight: float) -> Block:
 
 def from_matrix(matrix: np.ndarray, c: np.ndarray) -> Block:
     """The canonical block of a matrix, through the eigenvectors of its smaller Gram matrix."""
-    if matrix.shape[0] < matrix.shape[1]:
-        u = np.linalg.eigh(matrix @ matrix.T)[1][:, ::-1]
-        b = matrix.T @ u
-        lengths = np.linalg.norm(b, axis=0).clip(min=1e-150)
-        return Block(u * lengths, b / lengths, c)
-    v = np.linalg.eigh(matrix.T @ matrix)[1][:, ::-1]
-    return Block(matrix @ v, v, c)
+    vectors = np.linalg.eigh(smaller_gram(matrix))[1][:, ::-1]
+    if matrix.shape[0] > matrix.shape[1]:
+        return Block(matrix @ vectors, vectors, c)
+    b = matrix.T @ vectors
+    lengths = np.linalg.norm(b, axis=0).clip(min=1e-150)
+    return Block(vectors * lengths, b / lengths, c)
+
+
+def smaller_gram(matrix: np.ndarray) -> np.ndarray:
+    return matrix @ matrix.T if matrix.shape[0] <= matrix.shape[1] else matrix.T @ matrix
