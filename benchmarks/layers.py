@@ -41,6 +41,8 @@ def _pairs(
     theirs = peer.BlockModel().to(device, dtype)
     ours = OurBlockModel(theirs).to(device, dtype)
 
+    torch.manual_seed(1)
+
     def random(*shape: int) -> Tensor:
         return torch.randn(batch, *shape).to(device, dtype)
 

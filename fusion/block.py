@@ -57,9 +57,10 @@ class _Chunks(nn.Module):
         weights = self.weight.unflatten(1, (self.rank, self.size)).transpose(1, 2)
         offsets = (terms * self.bias.view(self.count, self.rank, self.size, 1)).sum(1)
         chunks = zip(terms.permute(0, 2, 3, 1), weights, many.split(self.size, -1), strict=True)
-        # Chunk by chunk, so that the matrices stay in the cache and need no copy.
+        # Chunk by chunk, so that the matrices stay in the cache. In this order of operands,
+        # neither they nor their gradients need a copy.
         z = [
-            torch.bmm(inputs, torch.bmm(term.contiguous(), weight).permute(1, 2, 0))
+            torch.bmm(torch.bmm(term.contiguous(), weight).transpose(0, 1), inputs.mT).mT
             for term, weight, inputs in chunks
         ]
         return torch.cat(z, dim=-1) + offsets.flatten(0, 1).T.unsqueeze(1).to(z[0].dtype)
@@ -242,5 +243,5 @@ def _interact(x_core: _Chunks, y_core: _Chunks, x: Tensor, y: Tensor) -> Tensor:
 def _normalize(z: Tensor) -> Tensor:
     """The signed square root, at length 1. Its gradient at zero is zero, as in BLOCK."""
     size = z.to(torch.promote_types(z.dtype, torch.float32)).abs()
-    share = size / size.sum(-1, keepdim=True).clamp_min(1e-24)
-    return (share.clamp_min(1e-30).sqrt() * z.detach().sign()).to(z.dtype)
+    scale = size.sum(-1, keepdim=True).clamp_min(1e-24).rsqrt()
+    return (size.clamp_min(1e-30).sqrt() * z.detach().sign() * scale).to(z.dtype)
