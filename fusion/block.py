@@ -54,13 +54,13 @@ class _Chunks(nn.Module):
         Each of the B vectors becomes one d x d matrix for each chunk, which its N partners in
         `many`, (B, N, count * d), then pass through. Returns (B, N, count * d).
         """
-        weights = self.weight.unflatten(1, (self.rank, self.size)).transpose(1, 2)
+        weights = self.weight.unflatten(1, (self.rank, self.size))
         offsets = (terms * self.bias.view(self.count, self.rank, self.size, 1)).sum(1)
         chunks = zip(terms.permute(0, 2, 3, 1), weights, many.split(self.size, -1), strict=True)
         # Chunk by chunk, so that the matrices stay in the cache. In this order of operands,
         # neither they nor their gradients need a copy.
         z = [
-            torch.bmm(torch.bmm(term.contiguous(), weight).transpose(0, 1), inputs.mT).mT
+            ((term.contiguous() @ weight.transpose(0, 1)).transpose(0, 1) @ inputs.mT).mT
             for term, weight, inputs in chunks
         ]
         return torch.cat(z, dim=-1) + offsets.flatten(0, 1).T.unsqueeze(1).to(z[0].dtype)
