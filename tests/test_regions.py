@@ -153,6 +153,16 @@ def test_the_grid_pools_the_backbones_patches(vision_model, photo, device):
     assert regions.boxes[1].tolist() == [75, 0, 150, 55]
 
 
+def test_a_detectors_tokens_are_not_taken_for_a_grid(tmp_path):
+    from transformers import YolosConfig, YolosImageProcessor, YolosModel
+
+    config = YolosConfig(hidden_size=12, num_hidden_layers=1, image_size=[32, 32])
+    YolosModel(config).save_pretrained(tmp_path)
+    YolosImageProcessor().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is a detector"):
+        RegionSettings(regions=str(tmp_path)).build()
+
+
 def test_a_convolutional_backbone_and_another_size(vision_model, photo, tmp_path):
     from transformers import ConvNextImageProcessor, ResNetConfig, ResNetModel
 

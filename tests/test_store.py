@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -51,7 +53,7 @@ def test_a_failed_write_leaves_the_old_set_and_nothing_else(tmp_path):
     write(tmp_path / "set", [np.ones((2, 3))])
     with pytest.raises(UserError, match="half precision"):
         write(tmp_path / "set", [np.ones((2, 3)), np.full((2, 3), 1e5)], overwrite=True)
-    assert [path.name for path in tmp_path.iterdir()] == ["set"]
+    assert len(list((tmp_path / "set").iterdir())) == 3
     assert len(PreparedSet.open(tmp_path / "set").splits["train"]) == 1
 
 
@@ -66,6 +68,13 @@ def test_overwriting_needs_consent_and_keeps_the_users_files(tmp_path):
     assert (tmp_path / "set" / "notes.txt").read_text() == "mine"
     with pytest.raises(UserError, match="is not a prepared set"):
         write(tmp_path, [np.ones((2, 3))], overwrite=True)
+
+
+def test_the_working_directory_can_be_the_target_after_a_killed_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("partial-0").mkdir()
+    write(Path(), [np.ones((2, 3))])
+    assert len(PreparedSet.open(Path()).splits["train"]) == 1
 
 
 def test_two_writers_of_one_folder_both_keep_their_work(tmp_path):

@@ -1,6 +1,5 @@
 """Typed JSON files, and versioned folders that appear whole or not at all."""
 
-import glob
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import msgspec
 from vqa.errors import UserError
 
 T = TypeVar("T")
+STAGING = "partial-"
 
 
 def read_text(path: Path) -> str:
@@ -65,44 +65,35 @@ class FolderFormat:
 
     def check_target(self, folder: Path, overwrite: bool) -> None:
         """Refuse a target that holds anything, unless it is of this kind and may be replaced."""
-        if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-            return
-        if not (folder / self.manifest).is_file():
+        if (folder / self.manifest).is_file():
+            if not overwrite:
+                raise UserError(
+                    f"{folder} already holds a {self.name}. "
+                    "Choose another --out, or pass --overwrite."
+                )
+        elif folder.exists() and not all(p.name.startswith(STAGING) for p in folder.iterdir()):
             raise UserError(f"{folder} exists and is not a {self.name}. Choose another --out.")
-        if not overwrite:
-            raise UserError(
-                f"{folder} already holds a {self.name}. Choose another --out, or pass --overwrite."
-            )
-
-    def in_progress(self, folder: Path) -> bool:
-        """Whether a job is writing `folder`, or was killed while it did."""
-        return any(folder.parent.glob(f"{glob.escape(folder.name)}.partial-*"))
 
     @contextmanager
     def create(self, folder: Path, overwrite: bool) -> Iterator[Path]:
-        """Yield an empty staging folder, which becomes `folder` when the block succeeds."""
+        """Yield an empty staging folder, whose files move into `folder` when the block succeeds.
+
+        It lies inside `folder`, which may be a mount point or the working directory. The manifest
+        moves last, so that no mix of old and new files can be opened.
+        """
         self.check_target(folder, overwrite)
-        folder = folder.resolve()
-        staging = folder.with_name(f"{folder.name}.partial-{uuid.uuid4().hex[:8]}")
+        is_new, staging = not folder.exists(), folder / f"{STAGING}{uuid.uuid4().hex[:8]}"
         staging.mkdir(parents=True)
         try:
             yield staging
         except BaseException:
             shutil.rmtree(staging)
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
             raise
-        try:
-            self.check_target(folder, overwrite)
-        except UserError as error:
-            raise UserError(
-                f"{folder} was filled in the meantime. The new {self.name} is in {staging}."
-            ) from error
-        if not folder.exists():
-            staging.rename(folder)
-            return
-        # Files that the user added to the old folder move into the new one.
-        old = folder.rename(staging.with_name(staging.name + "-old"))
-        staging.rename(folder)
-        for entry in old.iterdir():
-            if not (folder / entry.name).exists():
-                entry.rename(folder / entry.name)
-        shutil.rmtree(old)
+        if (folder / self.manifest).exists() and not overwrite:
+            raise UserError(f"Another job filled {folder}. This {self.name} is in {staging}.")
+        (folder / self.manifest).unlink(missing_ok=True)
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == self.manifest):
+            path.replace(folder / path.name)
+        staging.rmdir()

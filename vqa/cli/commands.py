@@ -59,7 +59,7 @@ def train(
     if out is None:
         name = (data or starter.FOLDER).resolve().name
         folders = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
-        out = next(f for f in folders if not f.exists() and not RUN.in_progress(f))
+        out = next(folder for folder in folders if not folder.exists())
     RUN.check_target(out, overwrite)
     prepared = data or starter.starter_set(settings.device)
     print_summary(sweep.train(prepared, out, settings, model, overwrite=overwrite), out)

@@ -26,6 +26,11 @@ class GridExtractor:
             processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
             model, weights = load_model(name)
         model = getattr(model, "vision_model", model)  # The image tower of CLIP and its kin.
+        if any(hasattr(model.config, key) for key in ("num_queries", "num_detection_tokens")):
+            raise UserError(
+                f"--regions {name} is a detector, whose outputs do not form a grid. "
+                "Name a backbone, such as facebook/dinov2-small."
+            )
         self._model = model.to(device)
         self._device = device
         mean, std, native_size = _preprocessing(processor)

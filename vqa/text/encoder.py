@@ -33,18 +33,24 @@ class TextEncoder:
         self._device = device
         self.identity = EncoderId(portable_name(name), weights)
 
+    def tokenize(self, questions: Sequence[str]) -> list[list[int]]:
+        """Refuses a question that is too long, where a tokenizer would cut it short."""
+        tokens = self._tokenizer(list(questions), return_attention_mask=False)["input_ids"]
+        limit = min(MAX_TOKENS, self._tokenizer.model_max_length)
+        for question, ids in zip(questions, tokens, strict=True):
+            if not 0 < len(ids) <= limit:
+                raise UserError(
+                    f"The question {question[:60]!r} has {len(ids)} tokens, "
+                    f"and the limits are 1 and {limit}."
+                )
+        return tokens
+
     @torch.no_grad()
     def __call__(self, questions: Sequence[str]) -> Tensor:
         """(questions, dim), float32, on the CPU."""
-        tokens = self._tokenizer(list(questions), return_attention_mask=False)["input_ids"]
-        limit = min(MAX_TOKENS, self._tokenizer.model_max_length)
+        tokens = self.tokenize(questions)
         by_length: dict[int, list[int]] = {}  # Batches of one length need no padding.
         for row, ids in enumerate(tokens):
-            if not 0 < len(ids) <= limit:
-                raise UserError(
-                    f"The question {questions[row][:60]!r} has {len(ids)} tokens, "
-                    f"and the limits are 1 and {limit}."
-                )
             by_length.setdefault(len(ids), []).append(row)
         vectors = torch.empty(len(tokens), self._model.config.hidden_size)
         with progress_bar() as bar:
@@ -52,8 +58,8 @@ class TextEncoder:
             for group in by_length.values():
                 for start in range(0, len(group), BATCH):
                     rows = group[start : start + BATCH]
-                    ids = torch.tensor([tokens[row] for row in rows], device=self._device)
-                    output = self._model(input_ids=ids, attention_mask=torch.ones_like(ids))
+                    batch = torch.tensor([tokens[row] for row in rows], device=self._device)
+                    output = self._model(input_ids=batch, attention_mask=torch.ones_like(batch))
                     vectors[rows] = output.last_hidden_state.mean(1).cpu()
                     bar.advance(task, len(rows))
         return vectors

@@ -32,6 +32,8 @@ def train(
     questions = prepared.answered("train")
     with RUN.create(out, overwrite) as folder, prepared.store() as store:
         encoder = TextEncoder(model_settings.text_encoder, device)
+        if split := prepared.reported_split:  # A fault in it must show now, not after training.
+            encoder.tokenize(list({question.text for question in prepared.splits[split]}))
         corpus = Corpus.build(
             questions, store, encoder, model_settings.answers, settings.heldout, device
         )
