@@ -48,7 +48,7 @@ def main(
                 one = replace(settings, reg=(reg,), seed=seed)
                 runs.append(train(data, Path(out, "run"), one, model, fusion=FACTORIES[baseline]))
         cells = [_spread([run[name] for run in runs], form) for name, form in COLUMNS.items()]
-        print(f"| {baseline} | {reg:g} | " + " | ".join(cells) + " |", flush=True)
+        print(f"| {baseline} | {reg} | " + " | ".join(cells) + " |", flush=True)
 
 
 def _spread(values: list[float | None], form: str) -> str:

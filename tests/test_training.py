@@ -85,6 +85,7 @@ def test_the_script_trains_into_a_new_folder_each_time(train_command, tmp_path):
     [
         (["--reg", "-1"], "--reg"),
         (["--reg", "nan"], "--reg"),
+        (["--reg", "auto", "1"], "--reg"),
         (["--reg", "much"], "--reg"),
         (["--epochs", "0"], "--epochs"),
         (["--lr", "1e30", "--epochs", "3"], "Lower --lr"),

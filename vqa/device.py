@@ -14,9 +14,15 @@ def choose_device(request: Device) -> torch.device:
     return torch.device(request)
 
 
+def choose_precision(device: torch.device, request: Precision) -> Precision:
+    """Resolve "auto" to bf16 where the hardware has it. Emulated bf16 is slow."""
+    if request != "auto":
+        return request
+    return "bf16" if _has_bf16(device) else "float32"
+
+
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    """Mixed precision. "auto" is bf16 where the hardware has it; emulated bf16 is slow."""
-    enabled = precision == "bf16" or (precision == "auto" and _has_bf16(device))
+    enabled = choose_precision(device, precision) == "bf16"
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
 
 

@@ -95,5 +95,7 @@ class FolderFormat:
             raise UserError(f"Another job filled {folder}. This {self.name} is in {staging}.")
         (folder / self.manifest).unlink(missing_ok=True)
         for path in sorted(staging.iterdir(), key=lambda path: path.name == self.manifest):
+            if path.is_dir() and (folder / path.name).is_dir():
+                shutil.rmtree(folder / path.name)
             path.replace(folder / path.name)
         staging.rmdir()

@@ -17,7 +17,7 @@ from vqa.fusions import FusionFactory, builtin_fusion
 from vqa.model import AnswerModel
 from vqa.regions.base import ExtractorId
 from vqa.text.encoder import EncoderId, TextEncoder
-from vqa.training.settings import ModelSettings, TrainSettings
+from vqa.training.settings import ModelSettings
 
 RUN = FolderFormat("run folder", "run.json", version=1, command="vqa train")
 WEIGHTS = "model.safetensors"
@@ -34,7 +34,6 @@ class RunManifest(msgspec.Struct, kw_only=True):
     model: ModelSettings
     custom_fusion: bool
     """Whether the layers came from a factory of the user's."""
-    training: TrainSettings
     answers: list[str]
 
 
@@ -45,6 +44,7 @@ class Run:
     encoder: TextEncoder
 
     def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / RUN.manifest, self.manifest)
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(self.model.state_dict()))
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from vqa.accuracy.normalize import normalize_answer, trim
 
 Metric = Literal["vqa", "match"]
+METRIC_NAMES = {"vqa": "official VQA accuracy", "match": "match with any reference"}
 MIN_REFERENCES = 4  # With fewer, the official formula gives a perfect answer less than 1.
 
 

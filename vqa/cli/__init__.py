@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
+from cyclopts.config import Dict
 
 from vqa.cli import commands
 from vqa.console import say
 from vqa.errors import UserError
+from vqa.training.settings import read_settings
 
 app = App(
     name="vqa",
     help="Train and evaluate visual question answering models that prune themselves.",
     version=lambda: version("btd-vqa"),
     default_parameter=Parameter(negative=(), consume_multiple=True),
-    result_action="return_value",
+    exit_on_error=False,
+    print_error=False,
 )
 app.command(commands.prepare, sort_key=0)
 app.command(commands.train, sort_key=1)
@@ -26,7 +29,12 @@ app.command(commands.score, sort_key=3)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     try:
-        app(arguments, exit_on_error=False, print_error=False)
+        app.config = ()
+        command, bound, _ = app.parse_args(arguments)
+        if path := bound.arguments.get("config"):
+            app.config = Dict(read_settings(path), source=str(path), use_commands_as_keys=False)
+            command, bound, _ = app.parse_args(arguments)
+        command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
         error.verbose = False
         say(f"Error: {error}")

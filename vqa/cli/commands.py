@@ -41,6 +41,7 @@ def train(
     data: Path | None = None,
     out: Path | None = None,
     overwrite: bool = False,
+    config: Path | None = None,  # `main` reads it, and parses the command again on top of it.
     settings: Annotated[TrainSettings | None, Parameter(name="*", group="Training")] = None,
     model: Annotated[ModelSettings | None, Parameter(name="*", group="Model")] = None,
 ) -> None:
@@ -50,6 +51,7 @@ def train(
         data: A prepared set. Default: the starter set, easy-VQA.
         out: The run folder to create. Default: a new folder under runs/.
         overwrite: Replace the run in that folder.
+        config: A TOML file of flags, such as a run's settings.toml. The command line overrides it.
     """
     from vqa.data import starter
     from vqa.run import RUN

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vqa.accuracy import Scores
-
-METRICS = {"vqa": "official VQA accuracy", "match": "match with any reference"}
+from vqa.accuracy.metric import METRIC_NAMES
 
 
 def print_scores(
@@ -19,7 +18,7 @@ def print_scores(
             figures["perQuestion"] = dict(zip(question_ids, scores.per_question, strict=True))
         print(json.dumps(figures))
         return
-    print(f"overall: {scores.overall:.2f} ({METRICS[scores.metric]})")
+    print(f"overall: {scores.overall:.2f} ({METRIC_NAMES[scores.metric]})")
     for kind, value in sorted(scores.per_answer_type.items()):
         print(f"  {kind}: {value:.2f}")
     for name, text in context.items():
@@ -35,12 +34,12 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
             + (" (kept)" if candidate["reg"] == summary["reg"] else "")
         )
     if summary["split"]:
-        print(
-            f"{summary['split']} accuracy: {summary['accuracy']:.2f} ({METRICS[summary['metric']]})"
-        )
+        metric = METRIC_NAMES[summary["metric"]]
+        print(f"{summary['split']} accuracy: {summary['accuracy']:.2f} ({metric})")
     else:
         print("accuracy: not measured, as the set has no test or val split with answers")
     start, end = summary["fusion_params_start"], summary["fusion_params"]
     print(f"fusion parameters: {start:,} -> {end:,} ({start / end:.1f} times fewer)")
     print(f"extractor: {summary['extractor']}")
     print(f"run folder: {folder}")
+    print(f"report: {folder / 'report.html'}")

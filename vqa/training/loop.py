@@ -73,7 +73,7 @@ def fit(
     """Ramp, prune, refit. Leave `model` at its best refit epoch; return that and all epochs."""
     rows = train.answerable
     steps_per_epoch = math.ceil(len(rows) / settings.batch_size)
-    epochs = settings.epochs_for(steps_per_epoch)
+    epochs = settings.epochs_for(len(rows))
     # Soft targets give smaller gradients, against which the same penalty would prune harder.
     strength = reg * train.agreement()
     optimizer, scheduler, pruner = make_optimizer(

@@ -1,10 +1,14 @@
 """The settings of a training run. Importing this module does not import torch."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
 
 from vqa.errors import UserError, require_positive
+from vqa.files import read_text
 from vqa.options import Device, Precision
 
 DEFAULT_EPOCHS = 12
@@ -57,8 +61,12 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
-    reg: tuple[float, ...] = (1e-3,)
-    """Penalty strengths. Each trains one model, and the lowest held-out loss is kept."""
+    reg: tuple[float | Literal["auto"], ...] = (1e-3,)
+    """Penalty strengths, or auto. Each trains one model, and the best on held-out data is kept."""
+    select: Literal["loss", "accuracy"] = "loss"
+    """The held-out figure that decides between strengths."""
+    tolerance: float = 0.0
+    """Keep the smallest model that is within this much of the best figure."""
     penalty: Literal["reweighted", "group-lasso", "hirls"] = "reweighted"
     """The penalty that prunes blocks and ranks."""
     epochs: int | None = None
@@ -82,12 +90,35 @@ class TrainSettings:
         require_positive(
             epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, patience=self.patience
         )
-        if not self.reg or not all(0 <= value < math.inf for value in self.reg):
-            raise UserError("--reg takes one or more numbers of at least 0, such as 1e-3.")
+        numbers = all(not isinstance(value, str) and 0 <= value < math.inf for value in self.reg)
+        if not (self.reg and numbers) and self.reg != ("auto",):
+            raise UserError("--reg takes either auto, or numbers of at least 0 such as 1e-3.")
+        if not 0 <= self.tolerance < math.inf:
+            raise UserError(f"--tolerance must be at least 0, not {self.tolerance}.")
         if not 0 < self.heldout < 1:
             raise UserError(f"--heldout must lie between 0 and 1, not {self.heldout}.")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be at least 0 and below 2**63, not {self.seed}.")
 
-    def epochs_for(self, steps_per_epoch: int) -> int:
+    def epochs_for(self, questions: int) -> int:
+        steps_per_epoch = math.ceil(questions / self.batch_size)
         return self.epochs or max(DEFAULT_EPOCHS, math.ceil(MIN_DEFAULT_STEPS / steps_per_epoch))
+
+
+def write_settings(path: Path, data: Path, settings: TrainSettings, model: ModelSettings) -> None:
+    """A file for `vqa train --config`."""
+    values = {"data": str(data.resolve()), **asdict(settings), **asdict(model)}
+    flags = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
+    path.write_bytes(msgspec.toml.encode(flags))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The values in a TOML file by the names of their flags. Paths in it start at the file."""
+    try:
+        values = msgspec.toml.decode(read_text(path))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"--config {path} is not a TOML file: {error}") from error
+    flags = {name.lower().replace("_", "-"): value for name, value in values.items()}
+    for name in {"data", "out"} & flags.keys():
+        flags[name] = str(path.parent / str(flags[name]))
+    return flags

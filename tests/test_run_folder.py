@@ -1,0 +1,120 @@
+"""Selection among candidates, the settings file and the report."""
+
+import base64
+import json
+import math
+import re
+import tomllib
+from xml.etree import ElementTree
+
+import pytest
+
+from vqa.accuracy import Scores
+from vqa.report import write_report
+from vqa.run import Run
+from vqa.training.loop import Epoch
+from vqa.training.selection import Candidate, select, strengths
+from vqa.training.settings import TrainSettings
+
+
+def candidate(reg, loss, accuracy, size):
+    epoch = Epoch(1, "refit", 0.0, loss, accuracy, size, {"classifier": [2, 1]}, 1.0)
+    return Candidate(reg, 1000, epoch, [epoch])
+
+
+CANDIDATES = [
+    candidate(1, 2.1, 40.1, 900),
+    candidate(2, 2.0, 39.0, 500),
+    candidate(3, 2.05, 38.1, 100),
+]
+
+
+@pytest.mark.parametrize(
+    ("by", "tolerance", "reg"),
+    [
+        ("loss", 0, 2),
+        ("loss", 0.04, 2),
+        ("loss", 0.05, 3),
+        ("accuracy", 0, 1),
+        ("accuracy", 1.1, 2),
+    ],
+)
+def test_selection(by, tolerance, reg):
+    assert select(CANDIDATES, TrainSettings(select=by, tolerance=tolerance)).reg == reg
+
+
+@pytest.mark.parametrize(
+    ("ideal", "tried"),
+    [
+        (1, [1, 2, 0.5]),
+        (4, [1, 2, 4, 8]),
+        (0.25, [1, 2, 0.5, 0.25, 0.125]),
+        (999, [1, 2, 4, 8, 16, 32]),
+    ],
+)
+def test_auto_walks_to_the_lowest_loss(ideal, tried):
+    finished = []
+    for reg in strengths(finished, TrainSettings(reg=("auto",))):
+        finished.append(candidate(reg, abs(math.log(1000 * reg / ideal)), 0, 1))
+    assert [1000 * c.reg for c in finished] == tried
+
+
+def test_auto_from_the_command_line(cli, train_command, tmp_path):
+    assert cli(*train_command, "--reg", "auto", "--epochs", 5, "--out", tmp_path)[0] == 0
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    losses = [entry["heldout_loss"] for entry in summary["candidates"]]
+    assert len(losses) > 2 and summary["heldout_loss"] == min(losses)
+
+
+def test_every_candidate_stays_loadable(run_folder):
+    summary = json.loads((run_folder / "summary.json").read_text())
+    for entry in summary["candidates"]:
+        run = Run.load(run_folder / "candidates" / f"reg-{entry['reg']}")
+        assert run.model.fusion_params == entry["fusion_params"]
+
+
+def test_stored_settings_reproduce_the_run_and_flags_override_them(cli, train_command, tmp_path):
+    flags = ["--reg", 0.02, 0.1, "--seed", 7, "--dropout", 0.1, "--epochs", 9, "--device", "cpu"]
+    assert cli(*train_command, *flags, "--out", tmp_path / "a")[0] == 0
+    again = ["train", "--config", tmp_path / "a" / "settings.toml", "--out", tmp_path / "b"]
+    assert cli(*again)[0] == 0
+    for name in ("model.safetensors", "settings.toml", "run.json"):
+        assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    assert cli(*again, "--reg", 0.5, "--overwrite")[0] == 0
+    stored = tomllib.loads((tmp_path / "b" / "settings.toml").read_text())
+    assert (stored["reg"], stored["seed"]) == ([0.5], 7) and stored["precision"] != "auto"
+    assert [path.name for path in (tmp_path / "b" / "candidates").iterdir()] == ["reg-0.5"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epoch = 3", "epoch"),
+        ("epochs = 0", "--epochs"),
+        ('batch_size = "many"', "many"),
+        ("epochs: 3", "not a TOML file"),
+    ],
+)
+def test_a_bad_settings_file_is_explained(cli, train_command, tmp_path, text, message):
+    (tmp_path / "s.toml").write_text(text)
+    status, _, error = cli(*train_command, "--config", tmp_path / "s.toml", "--out", tmp_path / "r")
+    assert status != 0 and message in error
+
+
+def test_the_report_is_self_contained(run_folder):
+    html = (run_folder / "report.html").read_text()
+    assert f"{json.loads((run_folder / 'summary.json').read_text())['accuracy']:.2f}" in html
+    sources = re.findall(r'(?:src|href)="([^"]*)"', html)
+    assert len(sources) == 4
+    for source in sources:
+        picture = base64.b64decode(source.removeprefix("data:image/svg+xml;base64,"), validate=True)
+        assert ElementTree.fromstring(picture).tag.endswith("svg")
+
+
+def test_markup_in_the_report_stays_text(tmp_path):
+    markup = "<script>alert(1)</script>"
+    summary = {"extractor": markup, "split": "val"}
+    scores = Scores("vqa", 50.0, {markup: 50.0}, {markup: 50.0}, [])
+    write_report(tmp_path / "r.html", summary, CANDIDATES, CANDIDATES[0], scores)
+    html = (tmp_path / "r.html").read_text()
+    assert "<script" not in html and html.count("&lt;script&gt;") == 3
