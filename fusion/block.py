@@ -56,14 +56,15 @@ class _Chunks(nn.Module):
         """
         weights = self.weight.unflatten(1, (self.rank, self.size))
         offsets = (terms * self.bias.view(self.count, self.rank, self.size, 1)).sum(1)
-        chunks = zip(terms.permute(0, 2, 3, 1), weights, many.split(self.size, -1), strict=True)
         # Chunk by chunk, so that the matrices stay in the cache. In this order of operands,
         # neither they nor their gradients need a copy.
-        z = [
-            ((term.contiguous() @ weight.transpose(0, 1)).transpose(0, 1) @ inputs.mT).mT
-            for term, weight, inputs in chunks
-        ]
-        return torch.cat(z, dim=-1) + offsets.flatten(0, 1).T.unsqueeze(1).to(z[0].dtype)
+        z = []
+        for term, weight, offset, inputs in zip(
+            terms.permute(0, 2, 3, 1), weights, offsets, many.split(self.size, -1), strict=True
+        ):
+            matrices = (term.contiguous() @ weight.transpose(0, 1)).transpose(0, 1)  # (B, d, d)
+            z.append(torch.baddbmm(offset.T.unsqueeze(2), matrices, inputs.mT).mT)
+        return torch.cat(z, dim=-1)
 
 
 class BlockFusion(nn.Module):
