@@ -40,6 +40,7 @@ def main(
         baseline: btd, mlb, mfb, mutan, mcb, concat or question-only. Give baselines --reg 0.
     """
     settings = settings or TrainSettings()
+    label = model.fusion if model and baseline == "btd" else baseline
     print("| fusion | reg | " + " | ".join(COLUMNS) + " |")
     for reg in settings.reg:
         runs = []
@@ -48,7 +49,7 @@ def main(
                 one = replace(settings, reg=(reg,), seed=seed)
                 runs.append(train(data, Path(out, "run"), one, model, fusion=FACTORIES[baseline]))
         cells = [_spread([run[name] for run in runs], form) for name, form in COLUMNS.items()]
-        print(f"| {baseline} | {reg} | " + " | ".join(cells) + " |", flush=True)
+        print(f"| {label} | {reg} | " + " | ".join(cells) + " |", flush=True)
 
 
 def _spread(values: list[float | None], form: str) -> str:

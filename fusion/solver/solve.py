@@ -36,7 +36,7 @@ class Problem:
         self._method, self._rng = method, np.random.default_rng(seed)
         peak = max(float(tensor.max()), -float(tensor.min()))
         slices = np.moveaxis(np.divide(tensor, peak, order="C"), 2, 0)
-        rows = slices.reshape(k, -1)
+        rows = slices.reshape(k, -1)  # A view, so scaling it scales the slices.
         values, vectors = np.linalg.eigh(smaller_gram(rows))
         spectra = [read_spectrum(values, rows.size)]
         self._blocks = spectra[0].rank
