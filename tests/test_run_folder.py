@@ -101,6 +101,16 @@ def test_a_bad_settings_file_is_explained(cli, train_command, tmp_path, text, me
     assert status != 0 and message in error
 
 
+@pytest.mark.parametrize(("flags", "dropout"), [([], 0.1), (["--dropout", 0.3], 0.3)])
+def test_without_data_the_starter_set_is_used_and_named(
+    cli, train_command, prepared, tmp_path, monkeypatch, flags, dropout
+):
+    monkeypatch.setattr("vqa.data.starter.FOLDER", prepared)
+    status, _, notice = cli("train", *train_command[3:], *flags, "--epochs", 1, "--out", tmp_path)
+    assert status == 0 and "starter set" in notice and "VQA v2" in notice
+    assert tomllib.loads((tmp_path / "settings.toml").read_text())["dropout"] == dropout
+
+
 def test_the_report_is_self_contained(run_folder):
     html = (run_folder / "report.html").read_text()
     assert f"{json.loads((run_folder / 'summary.json').read_text())['accuracy']:.2f}" in html

@@ -1,8 +1,9 @@
 """The `vqa` command. Commands import torch only when they run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from inspect import BoundArguments
 
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.config import Dict
@@ -10,7 +11,7 @@ from cyclopts.config import Dict
 from vqa.cli import commands
 from vqa.console import say
 from vqa.errors import UserError
-from vqa.training.settings import read_settings
+from vqa.training.settings import STARTER_DEFAULTS, read_settings
 
 app = App(
     name="vqa",
@@ -29,11 +30,7 @@ app.command(commands.score, sort_key=3)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     try:
-        app.config = ()
-        command, bound, _ = app.parse_args(arguments)
-        if path := bound.arguments.get("config"):
-            app.config = Dict(read_settings(path), source=str(path), use_commands_as_keys=False)
-            command, bound, _ = app.parse_args(arguments)
+        command, bound = _parse(arguments)
         command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
         error.verbose = False
@@ -49,3 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     return 0
+
+
+def _parse(arguments: Sequence[str] | None) -> tuple[Callable[..., object], BoundArguments]:
+    """Flags override a --config file, which overrides the starter set's defaults."""
+    app.config = ()
+    command, bound, _ = app.parse_args(arguments)
+    if command is commands.train:
+        path = bound.arguments.get("config")
+        values = read_settings(path) if path else {}
+        if not bound.arguments.get("data") and "data" not in values:
+            values = {**STARTER_DEFAULTS, **values}
+        app.config = Dict(values, source=str(path), use_commands_as_keys=False)
+        command, bound, _ = app.parse_args(arguments)
+    return command, bound

@@ -48,7 +48,7 @@ def train(
     """Train, prune and score a model.
 
     Args:
-        data: A prepared set. Default: the starter set, easy-VQA.
+        data: A prepared set. Default: the starter set, easy-VQA, with --dropout 0.1.
         out: The run folder to create. Default: a new folder under runs/.
         overwrite: Replace the run in that folder.
         config: A TOML file of flags, such as a run's settings.toml. The command line overrides it.

@@ -13,6 +13,7 @@ from vqa.options import Device, Precision
 
 DEFAULT_EPOCHS = 12
 MIN_DEFAULT_STEPS = 300
+STARTER_DEFAULTS = {"dropout": 0.1}  # Its 38,575 questions on drawn shapes do not overfit.
 
 
 @dataclass(frozen=True, kw_only=True)
