@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 import torch
 
+from fusion.solver import Method
 from fusion.solver.terms import Fit, Terms, canonical
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ class Decomposition:
 
 def decompose(
     tensor: Any,
-    method: Literal["hirls", "agl"] = "hirls",
+    method: Method = "hirls",
     *,
     ranks: Sequence[int] | None = None,
     strength: float | Sequence[float] | None = None,
@@ -149,7 +150,7 @@ def _check_options(
     strengths: list[float] | None,
     max_error: float | None,
 ) -> None:
-    if method not in ("hirls", "agl"):
+    if method not in get_args(Method):
         raise ValueError(f"method must be 'hirls' or 'agl', not {method!r}")
     if sum(option is not None for option in (ranks, strengths, max_error)) > 1:
         raise ValueError("give at most one of ranks, strength and max_error")

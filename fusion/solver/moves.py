@@ -161,7 +161,7 @@ def _add_block(
     block_price: float,
 ) -> Iterator[list[Block]]:
     """Fit one more block to the residual, starting from its strongest mix of slices."""
-    c = np.linalg.eigh(residual @ residual.T)[1][:, -1]
+    c = from_matrix(residual.T, np.ones(1)).b[:, 0]
     for _ in range(3):
         full = from_matrix((c @ residual).reshape(shape[:2]), c)
         block = full.truncated(max(1, _worthwhile(full, prices).rank))

@@ -1,13 +1,11 @@
 """The penalised stage, which starts from too many blocks and columns and lets most die."""
 
-from typing import Literal
-
 import numpy as np
 
+from fusion.solver import Method
 from fusion.solver.sweeps import GroupLasso, Hirls, LeastSquares, Target, descend, squares
 from fusion.solver.terms import Block, Terms, canonical, joined
 
-Method = Literal["hirls", "agl"]
 SWEEPS_PER_ROUND = 5
 MERGE_COSINE = 0.99
 DEAD = 1.0  # A column that adds less than one noisy entry does to the tensor's norm.

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from fusion.solver import Method
 from fusion.solver.growth import grown, pencil, resized, trimmed
 from fusion.solver.noise import read_spectrum
 from fusion.solver.search import Search
-from fusion.solver.shrinkage import Method, penalty, shrink
+from fusion.solver.shrinkage import penalty, shrink
 from fusion.solver.sweeps import CANCELLATION, Target
 from fusion.solver.terms import Fit, Terms, smaller_gram
 
