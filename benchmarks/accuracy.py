@@ -1,16 +1,13 @@
-"""Accuracy and size over several seeds, through the same function as `vqa train`."""
+"""Accuracy and size of one recipe over several seeds."""
 
-import statistics
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import cyclopts
 
-from benchmarks.baselines import FACTORIES
+from benchmarks.harness import Bench, spread
 from vqa.training.settings import ModelSettings, TrainSettings
-from vqa.training.sweep import train
 
 COLUMNS = {
     "accuracy": "{:.1f}",
@@ -28,35 +25,29 @@ def main(
     /,
     *,
     seeds: int = 3,
-    baseline: str = "btd",
+    each: bool = False,
+    heldout_only: bool = False,
     settings: Annotated[TrainSettings | None, cyclopts.Parameter(name="*")] = None,
     model: Annotated[ModelSettings | None, cyclopts.Parameter(name="*")] = None,
 ) -> None:
-    """Print one row for each --reg: the mean and the standard deviation over seeds.
+    """Print the mean and the standard deviation over seeds. The other flags are `vqa train`'s.
 
     Args:
         data: A prepared set.
         seeds: Runs for each row.
-        baseline: btd, mlb, mfb, mutan, mcb, concat or question-only. Give baselines --reg 0.
+        each: Add a row for each --reg on its own.
+        heldout_only: Do not score the reported split, as when a recipe is still being chosen.
     """
-    settings = settings or TrainSettings()
-    label = model.fusion if model and baseline == "btd" else baseline
-    print("| fusion | reg | " + " | ".join(COLUMNS) + " |")
-    for reg in settings.reg:
-        runs = []
-        for seed in range(settings.seed, settings.seed + seeds):
-            with tempfile.TemporaryDirectory() as out:
-                one = replace(settings, reg=(reg,), seed=seed)
-                runs.append(train(data, Path(out, "run"), one, model, fusion=FACTORIES[baseline]))
-        cells = [_spread([run[name] for run in runs], form) for name, form in COLUMNS.items()]
-        print(f"| {label} | {reg} | " + " | ".join(cells) + " |", flush=True)
-
-
-def _spread(values: list[float | None], form: str) -> str:
-    if None in values:
-        return "-"
-    deviation = f" ± {form.format(statistics.stdev(values))}" if len(values) > 1 else ""
-    return form.format(statistics.mean(values)) + deviation
+    settings, model = settings or TrainSettings(), model or ModelSettings()
+    bench = Bench(data, settings, model)
+    if heldout_only:
+        bench.reported = None
+    print("| reg | " + " | ".join(COLUMNS) + " |")
+    for reg in dict.fromkeys([settings.reg, *((reg,) for reg in settings.reg if each)]):
+        numbers = range(settings.seed, settings.seed + seeds)
+        runs = [bench.run(replace(settings, reg=reg, seed=seed), model) for seed in numbers]
+        cells = [spread(runs, name, form) for name, form in COLUMNS.items()]
+        print(f"| {' '.join(map(str, reg))} | " + " | ".join(cells) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusion import BTDFusion
-from vqa.fusions import FusionFactory, builtin_fusion
+from vqa.fusions import FusionFactory, btd_layer, builtin_fusion
 
 
 class Mutan(nn.Module):
@@ -104,6 +104,15 @@ def factory(layer: Callable[..., nn.Module], **attention_options: float) -> Fusi
 
     def build(role, input_dims, output_dim, settings):
         return layer(input_dims, output_dim, **(attention_options if role == "attention" else {}))
+
+    return build
+
+
+def with_ranks(ranks: dict[str, list[int]]) -> FusionFactory:
+    """Our layers, starting at the structure that a pruned model ended with."""
+
+    def build(role, input_dims, output_dim, settings):
+        return btd_layer(role, input_dims, output_dim, settings, ranks[role])
 
     return build
 

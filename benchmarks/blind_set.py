@@ -39,7 +39,7 @@ def main(questions: Path, annotations: Path, /, *, out: Path, share: float = 1.0
     ]
     blank = Regions(np.zeros((1, 8)), np.zeros((1, 4)), (1, 1))
     regions = ((image, blank) for image in sorted(images))
-    write_prepared(out, rows, regions, ExtractorId("blank images", "none", {}))
+    write_prepared(out, rows, regions, ExtractorId.imported("blank images", 8))
 
 
 if __name__ == "__main__":

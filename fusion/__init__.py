@@ -5,6 +5,7 @@ from fusion.bridge import compress_bilinear, to_dense
 from fusion.btd import BTDFusion
 from fusion.decomposition import Decomposition, decompose
 from fusion.pruner import LayerCollapseWarning, RankPruner
+from fusion.rounds import RoundPruner
 
 __all__ = [
     "BTDFusion",
@@ -12,6 +13,7 @@ __all__ = [
     "Decomposition",
     "LayerCollapseWarning",
     "RankPruner",
+    "RoundPruner",
     "compress_bilinear",
     "decompose",
     "to_dense",

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from fusion.btd import BTDFusion
 from fusion.merging import merge_and_rebalance
-from fusion.optimizer_view import OptimizerView
+from fusion.optimizer_view import MOMENTA, SECOND_MOMENTS, OptimizerView
 from fusion.penalties import PENALTIES, PenaltyName
 from fusion.schedule import Schedule
 from fusion.tensors import as_rows, row_norms, sum_by_block
@@ -36,7 +36,9 @@ class RankPruner:
         total_steps: The planned number of steps, which sets the `Schedule` and scales the
             strength.
         penalty: "reweighted", "group-lasso" or "hirls".
-        layer_scales: Multiples of the strength for single layers. The default is 1.
+        layer_scales: Multiples of the strength for the layers in these modules. The default is 1.
+        broadcast: In data-parallel training, a function that overwrites a tensor with rank 0's.
+            It runs before each compaction, so that all ranks keep the same shapes.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class RankPruner:
         total_steps: int,
         penalty: PenaltyName = "reweighted",
         layer_scales: Mapping[nn.Module, float] | None = None,
+        broadcast: Callable[[Tensor], object] | None = None,
     ) -> None:
         scales = layer_scales or {}
         if not all(0 <= value < math.inf for value in (strength, *scales.values())):
@@ -60,7 +63,7 @@ class RankPruner:
         self.penalty = penalty
         self.schedule = Schedule(total_steps)
         self.steps = 0
-        self._optimizer = OptimizerView(optimizer)
+        self._optimizer, self._broadcast = OptimizerView(optimizer), broadcast
         self._layers = {
             name or "the layer": layer
             for name, layer in model.named_modules()
@@ -69,8 +72,15 @@ class RankPruner:
         }
         if strength and not self._layers:
             raise ValueError("the model has no BTDFusion whose factors this optimiser trains")
+        within = {inner: scale for outer, scale in scales.items() for inner in outer.modules()}
+        scales = {**within, **scales}
         self._scales = {name: scales.get(layer, 1.0) for name, layer in self._layers.items()}
         self._held = {name: torch.tensor(False) for name in self._layers}
+
+    @property
+    def phase(self) -> str:
+        """That of the last step: "ramp", "prune" or "refit"."""
+        return self.schedule.phase(self.steps)
 
     @torch.no_grad()
     def step(self) -> bool:
@@ -86,8 +96,7 @@ class RankPruner:
             if self._scales[name] and layer.a.requires_grad
         }
         if isinstance(stepped, Tensor) or stepped:
-            for name, layer in layers.items():
-                self._held[name] = self._shrink(layer, strength * self._scales[name] * stepped)
+            self._penalize(layers, strength * stepped)
         if not self.schedule.compacts(self.steps):
             return False
         for name, layer in layers.items():
@@ -109,6 +118,7 @@ class RankPruner:
         """Remove masked columns and empty blocks now. Return whether shapes changed."""
         changed = False
         for layer in self._layers.values():
+            self._share(layer)
             columns = layer.live.nonzero().squeeze(1)
             blocks, index = layer.block_index[columns].unique(return_inverse=True)
             if (len(columns), len(blocks)) == (len(layer.a), len(layer.c)):
@@ -119,6 +129,19 @@ class RankPruner:
             layer.block_index, layer.live = index, layer.live[columns]
             changed = True
         return changed
+
+    def _share(self, layer: BTDFusion) -> None:
+        """Sums on a GPU round differently each time, so the ranks' layers can drift apart."""
+        if self._broadcast is None:
+            return
+        keys = (*MOMENTA, *SECOND_MOMENTS)
+        moments = [m for p in layer.parameters() for m in self._optimizer.state(p, keys)]
+        for tensor in (*layer.parameters(), *layer.buffers(), *moments):
+            self._broadcast(tensor.detach())
+
+    def _penalize(self, layers: Mapping[str, BTDFusion], weight: Tensor | float) -> None:
+        for name, layer in layers.items():
+            self._held[name] = self._shrink(layer, weight * self._scales[name])
 
     def _shrink(self, layer: BTDFusion, strength: Tensor | float) -> Tensor:
         """One step of the penalty, without leaving the device. Return whether FLOOR held it."""

@@ -2,6 +2,9 @@
 
 import csv
 import itertools
+import multiprocessing
+import sys
+import time
 
 import pytest
 import torch
@@ -104,3 +107,48 @@ def run_folder(tmp_path_factory, train_command):
     arguments = ["--out", str(out), "--reg", "0.03", "3", "--batch-size", "32", "--epochs", "60"]
     assert main([*train_command, *arguments]) == 0
     return out
+
+
+def _child(arguments, patches):
+    for name, value in patches.items():
+        pytest.MonkeyPatch().setattr(name, value)
+    torch.set_num_threads(1)
+    sys.exit(main(arguments))
+
+
+@pytest.fixture(scope="session")
+def spawn():
+    """Starts `vqa ...` in a process of its own, forked from one that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    heavy = ["vqa.training.job", "vqa.report", "vqa.regions.grid", "torch._dynamo"]
+    models = [f"transformers.models.{name}.modeling_{name}" for name in ("auto", "bert", "vit")]
+    context.set_forkserver_preload([*heavy, *models, "transformers.models.auto.tokenization_auto"])
+
+    def start(*arguments, patches=None):
+        process = context.Process(target=_child, args=(list(map(str, arguments)), patches or {}))
+        process.start()
+        return process
+
+    return start
+
+
+def wait_for(condition, process):
+    """Until the condition holds or the process has ended."""
+    deadline = time.monotonic() + 120
+    while process.is_alive() and not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+class Trap:
+    """Unpickling it creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()

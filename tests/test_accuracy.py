@@ -76,8 +76,8 @@ def test_the_vocabulary_keeps_the_commonest_spelling():
 def test_soft_targets_are_scores_that_sum_to_one():
     questions = [asked(*["two"] * 7, "3", "3", "many"), asked(*["unknown"] * 10)]
     classes, weights = soft_targets(questions, ["3", "2"])
-    assert classes[0].tolist() == [1, 0]
-    assert_allclose(weights, [[1 / 1.6, 0.6 / 1.6], [0, 0]], rtol=1e-6)
+    assert classes[0].tolist() == [0, 1]
+    assert_allclose(weights, [[0.6 / 1.6, 1 / 1.6], [0, 0]], rtol=1e-6)
 
 
 @pytest.fixture

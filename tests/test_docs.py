@@ -2,8 +2,8 @@ import re
 from pathlib import Path
 
 from vqa.data.prepared import PreparedSet
+from vqa.training.job import train
 from vqa.training.settings import ModelSettings, TrainSettings
-from vqa.training.sweep import train
 
 ROOT = Path(__file__).parent.parent
 

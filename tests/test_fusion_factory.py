@@ -7,9 +7,10 @@ from torch.testing import assert_close
 from benchmarks.baselines import FACTORIES, Mcb
 from vqa.data.prepared import PreparedSet
 from vqa.errors import UserError
+from vqa.evaluation import evaluate
 from vqa.run import Run
+from vqa.training.job import train
 from vqa.training.settings import ModelSettings, TrainSettings
-from vqa.training.sweep import train
 
 
 def test_block_trains_and_loads_from_the_command_line(cli, train_command, tmp_path):
@@ -29,9 +30,7 @@ def test_each_baseline_learns_through_the_factory(name, prepared, text_model, tm
     assert (summary["accuracy"] > 70) == (name != "question-only")
     with pytest.raises(UserError, match="custom fusion"):
         Run.load(tmp_path)
-    scores, _ = Run.load(tmp_path, fusion=FACTORIES[name]).evaluate(
-        PreparedSet.open(prepared), "test"
-    )
+    scores, _ = evaluate(Run.load(tmp_path, fusion=FACTORIES[name]), PreparedSet.open(prepared))
     assert scores.overall == summary["accuracy"]
 
 

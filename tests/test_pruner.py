@@ -7,7 +7,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.testing import assert_close
 
 from benchmarks.planted_teacher import NOISE, RANKS, train_student
-from fusion import BTDFusion, LayerCollapseWarning, RankPruner
+from fusion import BTDFusion, LayerCollapseWarning, RankPruner, RoundPruner
 from fusion.merging import merge_and_rebalance
 from fusion.optimizer_view import OptimizerView
 from fusion.penalties import PENALTIES
@@ -224,3 +224,26 @@ def test_unusable_arguments_are_refused():
     for options in ({"strength": -1}, {"total_steps": 0}, {"penalty": "l1"}):
         with pytest.raises(ValueError, match=next(iter(options))):
             RankPruner(layer, Adam(layer.parameters()), **{"total_steps": 9, **options})
+
+
+@pytest.mark.parametrize(("sign", "winner"), [(1, 0.5), (-1, 0.01)])
+def test_a_round_keeps_the_copy_with_the_lowest_loss(sign, winner):
+    layers = [BTDFusion((6, 5), 4, blocks=3, rank=2)]
+    layers.append(copy.deepcopy(layers[0]))
+    x, y = torch.randn(9, 6), torch.randn(9, 5)
+    optimizers = [torch.optim.Adam(layer.parameters(), lr=0.01) for layer in layers]
+    options = {"total_steps": 100, "penalty": "hirls"}
+
+    def loss():
+        return sign * float(layers[0].a.norm())
+
+    rounds = RoundPruner(layers[0], optimizers[0], [0.01, 0.5, 0.1], loss, round_steps=1, **options)
+    pruners = [rounds, RankPruner(layers[1], optimizers[1], winner, **options)]
+    for layer, optimizer, pruner in zip(layers, optimizers, pruners, strict=True):
+        for _ in range(5):
+            optimizer.zero_grad()
+            layer(x, y).square().mean().backward()
+            optimizer.step()
+            pruner.step()
+    assert rounds.chosen == [winner] * 5
+    assert_close(*(layer.state_dict() for layer in layers))

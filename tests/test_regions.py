@@ -6,6 +6,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 import torch
+from conftest import Trap
 from PIL import Image
 from torch.testing import assert_close
 from torchvision import models
@@ -15,7 +16,7 @@ from torchvision.transforms.functional import to_tensor
 from vqa.data.photos import check_photos, load_photo
 from vqa.errors import UserError
 from vqa.regions import faster_rcnn
-from vqa.regions.faster_rcnn import select_boxes
+from vqa.regions.selection import select_boxes
 from vqa.regions.settings import RegionSettings
 
 SMALL = "mobilenet_v3_large_320_fpn"
@@ -50,7 +51,7 @@ def random_detector(detector, photo, classes=4):
 def assert_agrees_with_forward(extractor, model, photo):
     with torch.no_grad():
         [expected] = model([to_tensor(photo)])
-    features, boxes, scores = extractor.candidates(photo)
+    [(features, boxes, scores)] = extractor.candidates([extractor.pixels(photo)])
     rows, classes = select_boxes(boxes, scores, 12)
     # torchvision lists a proposal once for each class, best first. We keep its first listing.
     theirs = torch.column_stack([expected["boxes"], expected["scores"] * 100])
@@ -100,20 +101,13 @@ def test_downloaded_weights_and_a_copy_of_them_give_the_same_features(photo, tmp
             downloaded = settings().build()
         finally:
             server.shutdown()
-    assert isinstance(downloaded._model.backbone.body.bn1, FrozenBatchNorm2d)
+    assert isinstance(downloaded.model.backbone.body.bn1, FrozenBatchNorm2d)
     copied = settings(weights=path).build()
-    assert copied.identity == downloaded.identity
-    assert copied._model.backbone.body.bn1.eps < 1e-30
-    ours, theirs = (e.candidates(photo)[2].amax(0) for e in (copied, downloaded))
+    assert copied.identity.matches(downloaded.identity)
+    assert RegionSettings.of(copied.identity, "cpu").build().identity == copied.identity
+    assert copied.model.backbone.body.bn1.eps < 1e-30
+    ours, theirs = (e.candidates([e.pixels(photo)])[0][2].amax(0) for e in (copied, downloaded))
     assert_close(ours, theirs, atol=1e-3, rtol=1e-2)
-
-
-class Trap:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return self.path.touch, ()
 
 
 def test_unsuitable_weight_files_are_refused(photo, tmp_path):
@@ -153,14 +147,14 @@ def test_the_grid_pools_the_backbones_patches(vision_model, photo, device):
     assert regions.boxes[1].tolist() == [75, 0, 150, 55]
 
 
-def test_a_detectors_tokens_are_not_taken_for_a_grid(tmp_path):
-    from transformers import YolosConfig, YolosImageProcessor, YolosModel
-
-    config = YolosConfig(hidden_size=12, num_hidden_layers=1, image_size=[32, 32])
-    YolosModel(config).save_pretrained(tmp_path)
-    YolosImageProcessor().save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="is a detector"):
-        RegionSettings(regions=str(tmp_path)).build()
+def test_a_batch_gives_what_single_photos_give(photo, tmp_path):
+    torch.save(random_detector(SMALL, photo).state_dict(), tmp_path / "w.pth")
+    extractor = RegionSettings(
+        detector=SMALL, weights=tmp_path / "w.pth", boxes=3, image_size=96, device="cpu"
+    ).build()
+    photos = [photo, photo.rotate(180), photo.resize((60, 90))]
+    for together, one in zip(extractor(photos), photos, strict=True):
+        assert_close(together.features, extractor([one])[0].features, atol=1e-3, rtol=1e-3)
 
 
 def test_a_convolutional_backbone_and_another_size(vision_model, photo, tmp_path):
@@ -197,5 +191,10 @@ def test_photos_are_turned_upright(tmp_path):
 
 def test_unusable_photos_are_listed_together(tmp_path):
     (tmp_path / "text.jpg").write_text("hello")
-    with pytest.raises(UserError, match=r"text.jpg \(not a readable.*gone.jpg \(missing"):
-        check_photos([tmp_path / "text.jpg", tmp_path / "gone.jpg"])
+    Image.effect_noise((200, 200), 50).save(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:-3000])
+    (tmp_path / "huge.ppm").write_bytes(b"P6 60000 60000 255 ")
+    with pytest.raises(
+        UserError, match=r"text.jpg \(not a.*missing.*cut.jpg \(not.*too many pixels"
+    ):
+        check_photos([tmp_path / name for name in ("text.jpg", "gone.jpg", "cut.jpg", "huge.ppm")])

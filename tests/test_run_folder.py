@@ -8,18 +8,20 @@ import tomllib
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vqa.accuracy import Scores
 from vqa.report import write_report
 from vqa.run import Run
-from vqa.training.loop import Epoch
-from vqa.training.selection import Candidate, select, strengths
+from vqa.training.history import Candidate, Epoch
+from vqa.training.selection import overtaken_by, select, strengths
 from vqa.training.settings import TrainSettings
 
 
 def candidate(reg, loss, accuracy, size):
     epoch = Epoch(1, "refit", 0.0, loss, accuracy, size, {"classifier": [2, 1]}, 1.0)
-    return Candidate(reg, 1000, epoch, [epoch])
+    return Candidate(reg, 1000, [epoch])
 
 
 CANDIDATES = [
@@ -47,6 +49,7 @@ def test_selection(by, tolerance, reg):
     ("ideal", "tried"),
     [
         (1, [1, 2, 0.5]),
+        (2, [1, 2, 4]),
         (4, [1, 2, 4, 8]),
         (0.25, [1, 2, 0.5, 0.25, 0.125]),
         (999, [1, 2, 4, 8, 16, 32]),
@@ -57,6 +60,56 @@ def test_auto_walks_to_the_lowest_loss(ideal, tried):
     for reg in strengths(finished, TrainSettings(reg=("auto",))):
         finished.append(candidate(reg, abs(math.log(1000 * reg / ideal)), 0, 1))
     assert [1000 * c.reg for c in finished] == tried
+
+
+@given(st.lists(st.integers(-9, 9), min_size=1, unique=True), st.floats(-9, 9))
+def test_the_walk_finds_the_best_of_any_list_with_one_valley(exponents, ideal):
+    def loss(reg):
+        return min(3, abs(math.log10(reg) - ideal))  # Flat on both sides.
+
+    regs, trained = tuple(10.0**n for n in exponents), []
+    for reg in strengths(trained, TrainSettings(reg=regs)):
+        trained.append(candidate(reg, loss(reg), 0, 1))
+    assert min(c.best.heldout_loss for c in trained) == min(map(loss, regs))
+    assert len(trained) == len({c.reg for c in trained})
+    assert set(strengths([], TrainSettings(reg=regs, exhaustive=True))) == set(regs)
+
+
+@pytest.mark.parametrize(
+    ("losses", "dropped"),
+    [
+        ([4.0, 4.1], False),  # It is still pruning.
+        ([3.0, 3.0, 3.1], True),
+        ([9.0, 4.0, 3.1], False),  # It is behind, but catching up.
+        ([2.0, 2.0, 2.9], False),  # The rival gets better only later.
+    ],
+)
+def test_losers_are_judged_at_the_same_epoch_of_the_refit(losses, dropped):
+    def history(values):
+        phases = ["prune", "prune", "refit", "refit"]
+        return [Epoch(n + 1, phases[n], 0, loss, 0, 1, {}, 0) for n, loss in enumerate(values)]
+
+    rival = Candidate(1.0, 1000, history([3.0, 3.0, 3.0, 2.0]))
+    assert (overtaken_by(history(losses), [rival], TrainSettings()) is rival) == dropped
+
+
+def test_a_candidate_equals_a_separate_run_and_skipping_is_reported(cli, train_command, tmp_path):
+    command = [*train_command, "--epochs", 30, "--device", "cpu"]
+    status, out, _ = cli(*command, "--reg", 300, 30, 0.001, "--out", tmp_path / "a")
+    assert status == 0 and "reg 300: skipped" in out
+    assert cli(*command, "--reg", 30, "--out", tmp_path / "b")[0] == 0
+    inside, alone = (tmp_path / f / "model.safetensors" for f in ("a/candidates/reg-30.0", "b"))
+    assert inside.read_bytes() == alone.read_bytes()
+
+
+def test_metrics_reach_a_tracker(cli, train_command, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    assert cli(*train_command, "--epochs", 3, "--track", "tensorboard", "--out", tmp_path)[0] == 0
+    events = EventAccumulator(str(tmp_path / "logs" / "btd-vqa")).Reload()
+    [history] = json.loads((tmp_path / "history.json").read_text())
+    logged = [event.value for event in events.Scalars("reg 0.001/heldout_loss")]
+    assert logged == pytest.approx([epoch["heldout_loss"] for epoch in history["epochs"]])
 
 
 def test_auto_from_the_command_line(cli, train_command, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vqa.data import starter
-from vqa.data.prepare import read_source
+from vqa.data.prepare import read_source, summarize
 from vqa.data.records import Question
 from vqa.data.splits import set_aside
 from vqa.errors import UserError
@@ -78,14 +78,37 @@ def test_json_lines_keep_numbers_as_written_and_take_several_answers(tmp_path):
         (CLEAN.replace("None", ""), "q.csv", "line 2: the answer is empty"),
         (CLEAN.replace("train", "trian"), "q.csv", "line 2.*'trian'"),
         (CLEAN.encode("utf-16"), "q.csv", "UTF-8"),
-        ("[" * 100_000, "q.jsonl", "line 1"),
+        ("[" * 100_000, "q.jsonl", "nested too deeply"),
+        ('{"image": "' + "a" * 2_000_000, "q.jsonl", "line 1 has over"),
+        (CLEAN.replace("None", "['a' 'b']"), "q.csv", "line 2: cannot read the list"),
+        ("image,question,answer,question_id\na,q,x,7\na,r,y,7\n", "q.csv", "question_id 7"),
         ('{"image": "a", "question": "q", "answer": true}', "q.jsonl", "must be text"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_table_is_explained(tmp_path, text, name, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, text, name)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("image,question,answer\na,q,\"['it\\'s', 'NA', '1.0']\"\n", "q.csv"),
+        ('image,question,answers\na,q,"[""it\'s"", ""NA"", ""1.0""]"\n', "q.csv"),
+        ("image,question,Answer 1,Answer 2,answer_3,answer4\na,q,it's,NA,1.0,\n", "q.csv"),
+        ('[\n {"image": "a", "question": "q",\n "answers": ["it\'s", "NA", 1.0]}\n]', "q.json"),
+    ],
+)
+def test_ways_of_giving_several_references_agree(tmp_path, text, name):
+    assert read(tmp_path, text, name).questions[0].answers == ("it's", "NA", "1.0")
+
+
+def test_the_summary_counts_coverage_and_shared_images():
+    rows = [("train", "a", "Two"), ("train", "b", "no"), ("val", "a", "2"), ("val", "c", "new")]
+    train, val, shared = summarize([Question(0, s, image, "q", (a,)) for s, image, a in rows])
+    assert "100.0%" in train and val.startswith("val: 2 questions on 2 images; 50.0%")
+    assert shared.endswith("1 between train and val")
 
 
 def test_a_table_without_splits_is_split_by_image(tmp_path):

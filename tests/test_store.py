@@ -19,42 +19,55 @@ from vqa.training.settings import ModelSettings
 def write(folder, features, overwrite=False):
     questions = [Question(n, "train", str(n), "q", ("a",)) for n in range(len(features))]
     items = ((str(n), Regions(f, np.zeros((len(f), 4)), (9, 9))) for n, f in enumerate(features))
-    write_prepared(folder, questions, items, ExtractorId("test", "0", {}), overwrite)
+    write_prepared(folder, questions, items, ExtractorId.imported("test", 0), overwrite)
 
 
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=5), st.booleans())
-def test_ragged_regions_come_back_standardised_and_padded(tmp_path_factory, counts, resident):
+def test_ragged_regions_come_back_padded(tmp_path_factory, counts, resident):
     folder = tmp_path_factory.mktemp("set")
     features = [np.random.default_rng(n).normal(size=(c, 8)) for n, c in enumerate(counts)]
-    write(folder, features)
-    names, order = [str(n) for n in range(len(counts))], [1, 0, 1]
-    with PreparedSet.open(folder).store() as store, pytest.MonkeyPatch.context() as patch:
+    names, order = [str(n) for n in range(len(counts))], [len(counts) - 1, 0, len(counts) - 1]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vqa.data.prepared.SHARD_IMAGES", 2)
         patch.setattr(bank, "CPU_BUDGET_BYTES", 10**9 * resident)
-        assert np.array_equal(store.features("1"), features[1].astype(np.float16))
-        batch, mask = bank.RegionBank(store, names, bank.mean_region(store, names)).batch(
-            torch.tensor(order)
-        )
-    assert (mask is None) == (counts[0] == counts[1])
-    for row, image in enumerate(order):
-        centred = features[image] - np.concatenate(features).mean(0)
-        expected = (centred - centred.mean(1, keepdims=True)) / centred.std(1, keepdims=True)
+        write(folder, features)
+        regions = bank.RegionBank(PreparedSet.open(folder).store, names, torch.device("cpu"))
+    batch, mask, image_of = regions.batch(regions.fetch(torch.tensor(order)))
+    assert len(batch) == 2 and (mask is None) == (counts[0] == counts[-1])
+    for row, image in zip(image_of, order, strict=True):
         found = batch[row] if mask is None else batch[row][mask[row]]
-        assert_close(found.double(), torch.from_numpy(expected), atol=0.01, rtol=0)
+        assert np.array_equal(found, features[image].astype(np.float16))
 
 
-def test_padding_does_not_change_an_answer(device):
+def test_padding_and_sharing_images_do_not_change_an_answer(device):
     model = AnswerModel(5, 8, 7, ModelSettings(blocks=4, hidden_dim=16)).to(device).eval()
-    question, regions = torch.randn(1, 5, device=device), torch.randn(1, 9, 8, device=device)
-    mask = torch.arange(9, device=device)[None] < 2
-    assert_close(model(question, regions, mask), model(question, regions[:, :2]))
+    question, regions = torch.randn(3, 5, device=device), torch.randn(2, 9, 8, device=device)
+    mask = torch.arange(9, device=device) < torch.tensor([[2], [9]], device=device)
+    together = model(question, regions, mask, torch.tensor([0, 1, 0], device=device))
+    assert_close(together[[0, 2]], model(question[[0, 2]], regions[[0, 0], :2]))
+    assert_close(together[1:2], model(question[1:2], regions[1:]))
+
+
+def test_values_beyond_half_precision_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("vqa.data.prepared.SHARD_IMAGES", 1)
+    write(tmp_path, [np.ones((1, 2)), np.array([[1e6, -7e4]])])
+    assert PreparedSet.open(tmp_path).store.read(["0", "1"]).tolist() == [[1, 1], [1e6, -7e4]]
 
 
 def test_a_failed_write_leaves_the_old_set_and_nothing_else(tmp_path):
     write(tmp_path / "set", [np.ones((2, 3))])
-    with pytest.raises(UserError, match="half precision"):
-        write(tmp_path / "set", [np.ones((2, 3)), np.full((2, 3), 1e5)], overwrite=True)
+    with pytest.raises(UserError, match="hold nan"):
+        write(tmp_path / "set", [np.ones((2, 3)), np.full((2, 3), np.nan)], overwrite=True)
     assert len(list((tmp_path / "set").iterdir())) == 3
     assert len(PreparedSet.open(tmp_path / "set").splits["train"]) == 1
+
+
+def test_a_truncated_shard_is_named(tmp_path):
+    write(tmp_path, [np.ones((200, 30))])
+    [shard] = (tmp_path / "features").iterdir()
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"000000\.h5 is missing or damaged"):
+        _ = PreparedSet.open(tmp_path).store
 
 
 def test_overwriting_needs_consent_and_keeps_the_users_files(tmp_path):
@@ -70,18 +83,15 @@ def test_overwriting_needs_consent_and_keeps_the_users_files(tmp_path):
         write(tmp_path, [np.ones((2, 3))], overwrite=True)
 
 
-def test_the_working_directory_can_be_the_target_after_a_killed_job(tmp_path, monkeypatch):
+def test_the_working_directory_can_be_the_target(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("partial-0").mkdir()
     write(Path(), [np.ones((2, 3))])
     assert len(PreparedSet.open(Path()).splits["train"]) == 1
 
 
-def test_two_writers_of_one_folder_both_keep_their_work(tmp_path):
-    with (
-        pytest.raises(UserError, match="partial"),
-        PREPARED.create(tmp_path / "set", False) as slow,
-    ):
-        (slow / "work").touch()
-        write(tmp_path / "set", [np.ones((2, 3))])
-    assert (slow / "work").exists() and PreparedSet.open(tmp_path / "set")
+def test_a_second_writer_is_refused_and_harms_nothing(tmp_path):
+    with PREPARED.create(tmp_path / "set", False) as first:
+        (first.output / "work").touch()
+        with pytest.raises(UserError, match="Another job"):
+            write(tmp_path / "set", [np.ones((2, 3))])
+    assert [path.name for path in (tmp_path / "set").iterdir()] == ["work"]

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.testing import assert_close
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vqa.data.prepared import PreparedSet
-from vqa.errors import UserError
+from vqa.network import Network
 from vqa.run import Run
-from vqa.text.encoder import TextEncoder
 from vqa.training.corpus import Corpus
+from vqa.training.order import shuffled
+from vqa.training.settings import TrainSettings
 
 
 def read(folder, name="summary.json"):
@@ -36,9 +38,8 @@ def test_the_saved_model_is_the_best_of_the_refit(run_folder, prepared):
     assert list(dict.fromkeys(epoch["phase"] for epoch in epochs)) == ["ramp", "prune", "refit"]
     best = min(epoch["heldout_loss"] for epoch in epochs if epoch["phase"] == "refit")
     run, data = Run.load(run_folder), PreparedSet.open(prepared)
-    with data.store() as store:
-        corpus = Corpus.build(data.splits["train"], store, run.encoder, 9, 0.1, torch.device("cpu"))
-        assert corpus.heldout.evaluate(run.model)[0] == pytest.approx(best, abs=1e-4)
+    corpus = Corpus.build(data, TrainSettings(), run.manifest.model, torch.device("cpu"))
+    assert corpus.heldout.evaluate(Network(run.model), 5)[0] == pytest.approx(best, abs=1e-4)
     fitted, held = ({q.image for q in part.questions} for part in (corpus.train, corpus.heldout))
     assert held and not fitted & held
 
@@ -90,6 +91,10 @@ def test_the_script_trains_into_a_new_folder_each_time(train_command, tmp_path):
         (["--epochs", "0"], "--epochs"),
         (["--lr", "1e30", "--epochs", "3"], "Lower --lr"),
         (["--speed", "9"], "--speed"),
+        (["--select", "round"], "two or more"),
+        (["--train-on", "val"], "no val split"),
+        (["--track", "clearml"], "--track clearml needs"),
+        (["--resume", "--overwrite"], "Pass one"),
     ],
 )
 def test_a_bad_flag_gives_one_message(cli, train_command, tmp_path, flags, message):
@@ -126,16 +131,18 @@ def test_a_damaged_or_newer_run_is_explained(cli, run_folder, tmp_path, name, co
     assert status == 1 and message in error
 
 
-def test_questions_are_mean_pooled_whatever_their_company(text_model):
-    from transformers import AutoModel, AutoTokenizer
+def test_a_split_that_was_trained_on_is_not_reported(cli, train_command, tmp_path):
+    flags = ["--train-on", "train", "test", "--epochs", 2]
+    status, _, progress = cli(*train_command, *flags, "--out", tmp_path)
+    assert status == 0 and "Training on 130 questions" in progress
+    assert read(tmp_path)["accuracy"] is None
+    status, _, error = cli("evaluate", tmp_path)
+    assert status == 1 and "not trained on" in error
 
-    texts = ["what color is the square", "what", "the background", "is"]
-    model, tokenizer = (
-        AutoModel.from_pretrained(text_model),
-        AutoTokenizer.from_pretrained(text_model),
-    )
-    states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in texts]
-    encoder = TextEncoder(str(text_model), torch.device("cpu"))
-    assert_close(encoder(texts), torch.cat([state.mean(1) for state in states]))
-    with pytest.raises(UserError, match="302 tokens"):
-        encoder(["what " * 300])
+
+@given(st.lists(st.integers(0, 5), min_size=1, max_size=40), st.integers(1, 50), st.integers(0, 9))
+def test_grouping_permutes_and_keeps_images_together(images, group, seed):
+    order = shuffled(torch.tensor(images), group, seed)
+    assert sorted(order.tolist()) == list(range(len(images)))
+    runs = len(torch.tensor(images)[order].unique_consecutive())
+    assert runs <= sum(-(-images.count(image) // group) for image in set(images))

@@ -1,4 +1,7 @@
-"""The device to compute on, and its precision."""
+"""The device to compute on: its precision and its memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -21,9 +24,21 @@ def choose_precision(device: torch.device, request: Precision) -> Precision:
     return "bf16" if _has_bf16(device) else "float32"
 
 
-def autocast(device: torch.device, precision: Precision) -> torch.autocast:
-    enabled = choose_precision(device, precision) == "bf16"
-    return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+@contextmanager
+def explain_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # The CPU's allocator raises a plain RuntimeError.
+        typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not typed and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise UserError(f"Out of memory. {advice}") from error
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device. From pinned memory, the host does not wait for a GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _has_bf16(device: torch.device) -> bool:

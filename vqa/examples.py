@@ -1,22 +1,25 @@
-"""Questions as tensors, and a model's loss and answers on them."""
+"""Questions as batches of tensors, and a model's loss and answers on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vqa.data.bank import RegionBank
+from vqa.console import progress_bar
+from vqa.data.bank import Fetched, RegionBank
 from vqa.data.records import Question
 from vqa.data.store import FeatureStore
-from vqa.model import AnswerModel
+from vqa.device import upload
+from vqa.network import Batch, Network
 from vqa.text.encoder import TextEncoder
+from vqa.text.vectors import QuestionVectors
+from vqa.threads import map_ahead
 from vqa.vocabulary import soft_targets
-
-EVALUATION_BATCH = 256
 
 
 class Examples:
-    """Encodes each distinct question once, and holds each image once."""
+    """Holds each distinct question and image once. Rows are always given on the CPU."""
 
     def __init__(
         self,
@@ -24,53 +27,66 @@ class Examples:
         answers: Sequence[str],
         encoder: TextEncoder,
         store: FeatureStore,
-        region_mean: Tensor,
+        device: torch.device,
     ) -> None:
-        device = region_mean.device
         self.questions, self.answers, self.device = questions, answers, device
-        texts, self._text_of = _distinct([question.text for question in questions])
-        images, self._image_of = _distinct([question.image for question in questions])
-        self.vectors = encoder(texts).to(device)
-        self.regions = RegionBank(store, images, region_mean)
-        classes, weights = map(torch.from_numpy, soft_targets(questions, answers))
-        self.answerable = weights.any(dim=1).nonzero().squeeze(1)
+        self.texts, self._text_of = distinct([question.text for question in questions])
+        self.images, self.image_of = distinct([question.image for question in questions])
+        encoder.check(self.texts)
+        self.vectors = QuestionVectors(encoder, self.texts, device)
+        self._bank = RegionBank(store, self.images, device)
+        self._classes, self._weights = map(torch.from_numpy, soft_targets(questions, answers))
+        self.answerable = self._weights.any(dim=1).nonzero().squeeze(1)
         """The rows of the questions that have an answer in the vocabulary."""
-        self._classes, self._weights = classes.to(device), weights.to(device)
 
-    def inputs(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The arguments of `AnswerModel.forward`."""
-        return self.vectors[self._text_of[rows]], *self.regions.batch(self._image_of[rows])
+    def batches(self, rows: Iterable[Tensor], tuned: TextEncoder | None = None) -> Iterator[Batch]:
+        """A batch for each tensor of rows, read ahead. A `tuned` encoder gets tokens."""
 
-    def summed_loss(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """The soft-target cross-entropy. Questions with no answer in the vocabulary add 0."""
-        chosen = logits.float().log_softmax(-1).gather(1, self._classes[rows])
-        return -(chosen * self._weights[rows]).sum()
+        def fetch(part: Tensor) -> tuple[Tensor, Fetched]:
+            return part, self._bank.fetch(self.image_of[part])
+
+        for part, fetched in map(fetch, rows) if self._bank.resident else map_ahead(fetch, rows):
+            texts = self._text_of[part]
+            yield Batch(
+                tuned.tokenize([self.texts[n] for n in texts.tolist()])
+                if tuned
+                else self.vectors[texts],
+                *self._bank.batch(fetched),
+                upload(self._classes[part], self.device),
+                upload(self._weights[part], self.device),
+            )
 
     def agreement(self) -> float:
         """The chance that two draws from a question's target are equal: 1 for single answers."""
         return float(self._weights.square().sum() / len(self.answerable))
 
     def log_prior(self) -> Tensor:
-        mass = (
-            self._classes.flatten().cpu().bincount(self._weights.flatten().cpu(), len(self.answers))
-        )
+        mass = self._classes.flatten().bincount(self._weights.flatten(), len(self.answers))
         return (mass / mass.sum()).clamp_min(1e-9).log()
 
     @torch.no_grad()
-    def evaluate(self, model: AnswerModel) -> tuple[float, list[str]]:
-        """The mean loss over answerable questions, and the model's answer to every question."""
-        model.eval()
+    def evaluate(
+        self, network: Network, batch_size: int, rows: Tensor | None = None
+    ) -> tuple[float, list[str]]:
+        """These rows' share of the mean loss over answerable questions, and their answers."""
+        rows = torch.arange(len(self.questions)) if rows is None else rows
+        if not len(rows):
+            return 0.0, []
+        network.eval()
         total, chosen = torch.zeros((), device=self.device), []
-        for rows in torch.arange(len(self.questions)).split(EVALUATION_BATCH):
-            logits = model(*self.inputs(rows))
-            total += self.summed_loss(logits, rows)
-            chosen.append(logits.argmax(-1))
+        parts = rows.split(batch_size)
+        with progress_bar() as bar:
+            batches = self.batches(parts, network.encoder)
+            for batch in bar.track(batches, len(parts), description="answering"):
+                logits = network(batch)
+                total += batch.summed_loss(logits)
+                chosen.append(logits.argmax(-1))
         predictions = [self.answers[number] for number in torch.cat(chosen).tolist()]
         return float(total / len(self.answerable)), predictions
 
 
-def _distinct(values: Sequence[str]) -> tuple[list[str], Tensor]:
-    """The distinct values, and the place of each value among them."""
+def distinct(values: Sequence[str]) -> tuple[list[str], Tensor]:
+    """The distinct values in order of appearance, and the place of each value among them."""
     places: dict[str, int] = {}
-    index = torch.tensor([places.setdefault(value, len(places)) for value in values])
-    return list(places), index
+    index = np.array([places.setdefault(value, len(places)) for value in values])
+    return list(places), torch.from_numpy(index)

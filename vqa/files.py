@@ -1,10 +1,8 @@
-"""Typed JSON files, and versioned folders that appear whole or not at all."""
+"""Reading and writing of single files."""
 
-import shutil
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import os
+import zipfile
+import zlib
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,17 +11,26 @@ import msgspec
 from vqa.errors import UserError
 
 T = TypeVar("T")
-STAGING = "partial-"
+File = Path | zipfile.Path
+"""A file on disk, or a member of a zip file."""
+Stamp = tuple[int, int]
+MAX_TEXT_BYTES = 2 << 30
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: File) -> str:
+    size = path.stat().st_size if isinstance(path, Path) else path.root.getinfo(path.at).file_size
+    if size > MAX_TEXT_BYTES:
+        raise UserError(f"{path} has {size:,} bytes, and the limit is {MAX_TEXT_BYTES:,}.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except ZIP_ERRORS as error:
+        raise UserError(f"{path} is damaged ({error}). Download it again.") from error
 
 
-def read_json(path: Path, schema: type[T], what: str) -> T:
+def read_json(path: File, schema: type[T], what: str) -> T:
     """Read `path` as `schema`. `what` describes the expected file in the error."""
     try:
         return msgspec.json.decode(read_text(path), type=schema)
@@ -31,71 +38,38 @@ def read_json(path: Path, schema: type[T], what: str) -> T:
         raise UserError(f"{path} is not {what}: {error}") from error
 
 
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Replace a file in one step, so that a crash leaves either the old one or the new one."""
+    draft = path.with_name(f"{path.name}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_json(path: Path, value: object) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    write_whole(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-class _Versioned(msgspec.Struct):
-    format: int
+def check_new(path: Path, overwrite: bool) -> None:
+    """Refuse to replace a file unasked, and make its folder."""
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists. Choose another name, or pass --overwrite.")
+    path.parent.mkdir(parents=True, exist_ok=True)
 
 
-@dataclass(frozen=True)
-class FolderFormat:
-    """A kind of folder that we write, recognised by its manifest file."""
+def on_disk(file: File) -> Path:
+    """The file itself, or the zip file that holds it."""
+    return (file if isinstance(file, Path) else Path(str(file.root.filename))).absolute()
 
-    name: str
-    manifest: str
-    version: int
-    command: str
 
-    def read_manifest(self, folder: Path, schema: type[T]) -> T:
-        path = folder / self.manifest
-        if not path.is_file():
-            raise UserError(
-                f"{folder} is not a {self.name}: it has no {self.manifest}. "
-                f"`{self.command}` makes one."
-            )
-        what = f"the manifest of a {self.name}"
-        if (found := read_json(path, _Versioned, what).format) > self.version:
-            raise UserError(
-                f"{folder} has format {found}, and this btd-vqa reads up to {self.version}. "
-                "Upgrade btd-vqa."
-            )
-        return read_json(path, schema, what)
-
-    def check_target(self, folder: Path, overwrite: bool) -> None:
-        """Refuse a target that holds anything, unless it is of this kind and may be replaced."""
-        if (folder / self.manifest).is_file():
-            if not overwrite:
-                raise UserError(
-                    f"{folder} already holds a {self.name}. "
-                    "Choose another --out, or pass --overwrite."
-                )
-        elif folder.exists() and not all(p.name.startswith(STAGING) for p in folder.iterdir()):
-            raise UserError(f"{folder} exists and is not a {self.name}. Choose another --out.")
-
-    @contextmanager
-    def create(self, folder: Path, overwrite: bool) -> Iterator[Path]:
-        """Yield an empty staging folder, whose files move into `folder` when the block succeeds.
-
-        It lies inside `folder`, which may be a mount point or the working directory. The manifest
-        moves last, so that no mix of old and new files can be opened.
-        """
-        self.check_target(folder, overwrite)
-        is_new, staging = not folder.exists(), folder / f"{STAGING}{uuid.uuid4().hex[:8]}"
-        staging.mkdir(parents=True)
-        try:
-            yield staging
-        except BaseException:
-            shutil.rmtree(staging)
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
-            raise
-        if (folder / self.manifest).exists() and not overwrite:
-            raise UserError(f"Another job filled {folder}. This {self.name} is in {staging}.")
-        (folder / self.manifest).unlink(missing_ok=True)
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == self.manifest):
-            if path.is_dir() and (folder / path.name).is_dir():
-                shutil.rmtree(folder / path.name)
-            path.replace(folder / path.name)
-        staging.rmdir()
+def stamp(path: Path) -> Stamp:
+    """The size and the time of the last change."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

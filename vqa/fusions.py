@@ -36,16 +36,27 @@ def builtin_fusion(
     """The layer that `settings.fusion` names."""
     attends = role == "attention"
     if settings.fusion == "btd":
-        return BTDFusion(
-            input_dims,
-            output_dim,
-            blocks=settings.attention_blocks if attends else settings.blocks,
-            rank=settings.rank,
-            normalize=not attends,
-            dropout=0.0 if attends else settings.dropout,
-            bias_scales=(4.0, 16.0) if attends else (10.0, 40.0),
-        )
+        blocks = settings.attention_blocks if attends else settings.blocks
+        return btd_layer(role, input_dims, output_dim, settings, [settings.rank] * blocks)
     if attends:
         fusion = BlockFusion(input_dims, 1000, *settings.block_attention_sizes, dropout_input=0.1)
         return BlockAttention(fusion, output_dim)
     return BlockFusion(input_dims, output_dim, *settings.block_sizes, dropout_input=0.1)
+
+
+def btd_layer(
+    role: Role,
+    input_dims: tuple[int, int],
+    output_dim: int,
+    settings: ModelSettings,
+    ranks: list[int],
+) -> BTDFusion:
+    attends = role == "attention"
+    return BTDFusion(
+        input_dims,
+        output_dim,
+        rank=ranks,
+        normalize=not attends or settings.normalize_attention,
+        dropout=0.0 if attends else settings.dropout,
+        bias_scales=(4.0, 16.0) if attends else (10.0, 40.0),
+    )

@@ -38,21 +38,40 @@ class AnswerModel(nn.Module):
         self.register_buffer("region_mean", torch.zeros(region_dim))
         self.register_buffer("log_prior", torch.zeros(answers))
 
-    def forward(self, question: Tensor, regions: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        question: Tensor,
+        regions: Tensor,
+        mask: Tensor | None = None,
+        image_of: Tensor | None = None,
+    ) -> Tensor:
         """(B, question_dim) and (B, N, region_dim) to (B, answers). `mask` is False at padding.
 
-        The regions have passed `vqa.data.bank.standardize` with this model's `region_mean`.
+        If questions share images, give each image once, and its row for each question.
         """
+        return self.explain(question, regions, mask, image_of)[0]
+
+    def explain(
+        self, question: Tensor, regions: Tensor, mask: Tensor | None, image_of: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits, and the attention (B, glimpses, N)."""
         rate = self.settings.dropout
         question = (question - self.question_mean) / self.question_std
-        question = F.gelu(self.projection(dropout(question, rate / 2, self.training)))
-        question = F.layer_norm(question, question.shape[-1:])  # (B, hidden)
-        regions = regions.to(question.dtype)
+        projected = F.gelu(self.projection(dropout(question, rate / 2, self.training)))
+        question = F.layer_norm(projected, projected.shape[-1:])  # (B, hidden)
+        regions = F.layer_norm(regions - self.region_mean, self.region_mean.shape)
+        regions = regions.to(projected.dtype)
+        if image_of is not None:
+            regions, mask = (
+                regions.index_select(0, image_of),
+                None if mask is None else mask[image_of],
+            )
         logits = self.attention(question.unsqueeze(1), regions).mT  # (B, glimpses, N)
         if mask is not None:
             logits = logits.masked_fill(~mask.unsqueeze(1), -torch.inf)
-        glimpses = (logits.softmax(-1) @ regions).flatten(1)  # (B, glimpses * region_dim)
-        return self.classifier(question, dropout(glimpses, rate, self.training)) + self.log_prior
+        attention = logits.softmax(-1)
+        glimpses = dropout((attention @ regions).flatten(1), rate, self.training)
+        return self.classifier(question, glimpses) + self.log_prior, attention
 
     @property
     def fusion_params(self) -> int:

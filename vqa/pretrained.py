@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,11 +18,6 @@ def fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
         if value.is_floating_point()
     )
     return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def portable_name(name: str) -> str:
-    """A model name that means the same from any working directory."""
-    return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
 @contextmanager
@@ -43,11 +37,11 @@ def loading(name: str, flag: str) -> Iterator[None]:
         ) from error
 
 
-def load_model(name: str) -> tuple[Any, str]:
+def load_model(name: str, auto_class: str = "AutoModel") -> tuple[Any, str]:
     """The frozen float32 model and its fingerprint. No code from the model's folder runs."""
-    from transformers import AutoModel
+    import transformers
 
-    model, info = AutoModel.from_pretrained(
+    model, info = getattr(transformers, auto_class).from_pretrained(
         name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
     )
     # Checkpoints often lack the pooler, whose output we never read.

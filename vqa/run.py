@@ -1,5 +1,7 @@
 """A run folder: a trained model, and all that it needs to answer questions."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,27 +10,34 @@ import msgspec
 import safetensors.torch
 import torch
 
-from vqa.accuracy import Scores, score
 from vqa.data.prepared import PreparedSet
 from vqa.errors import UserError
 from vqa.examples import Examples
-from vqa.files import FolderFormat, write_json
+from vqa.files import write_json, write_whole
 from vqa.fusions import FusionFactory, builtin_fusion
 from vqa.model import AnswerModel
+from vqa.network import Network
 from vqa.regions.base import ExtractorId
 from vqa.text.encoder import EncoderId, TextEncoder
+from vqa.text.skip_thought import GruEncoder
+from vqa.text.transformer import TransformerEncoder
+from vqa.training.config import RUN
 from vqa.training.settings import ModelSettings
 
-RUN = FolderFormat("run folder", "run.json", version=1, command="vqa train")
 WEIGHTS = "model.safetensors"
+ENCODER_WEIGHTS = "encoder.safetensors"
 
 
 class RunManifest(msgspec.Struct, kw_only=True):
     format: int = RUN.version
     data: str
     """Where the prepared set was at training time."""
+    data_fingerprint: str
+    trained_on: list[str]
     extractor: ExtractorId
     encoder: EncoderId
+    encoder_stored: bool
+    """Whether the folder holds weights of the text encoder: a GRU, or a tuned transformer."""
     question_dim: int
     region_dim: int
     model: ModelSettings
@@ -45,8 +54,12 @@ class Run:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        write_whole(folder / WEIGHTS, safetensors.torch.save(self.model.state_dict()))
+        if self.manifest.encoder_stored:
+            # Copies, as cuDNN keeps all weights of a GRU in one block.
+            state = {name: p.detach().cpu().clone() for name, p in self.encoder.tunable().items()}
+            write_whole(folder / ENCODER_WEIGHTS, safetensors.torch.save(state))
         write_json(folder / RUN.manifest, self.manifest)
-        (folder / WEIGHTS).write_bytes(safetensors.torch.save(self.model.state_dict()))
 
     @classmethod
     def load(
@@ -61,31 +74,51 @@ class Run:
                 f"{folder} was trained with a custom fusion factory. "
                 "Open it in Python with Run.load(folder, fusion=that_factory)."
             )
-        sizes = manifest.question_dim, manifest.region_dim, len(manifest.answers)
-        model = AnswerModel(*sizes, manifest.model, fusion)
-        try:
-            model.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        except (RuntimeError, safetensors.SafetensorError) as error:
-            raise UserError(
-                f"{folder / WEIGHTS} is damaged, or is not the model that {RUN.manifest} describes."
-            ) from error
-        encoder = TextEncoder(manifest.encoder.name, torch.device(device))
-        if encoder.identity.weights != manifest.encoder.weights:
-            raise UserError(
-                f"The text encoder {manifest.encoder.name} has other weights than in training. Set "
-                f"encoder.name in {folder / RUN.manifest} to a folder with the original model."
-            )
-        return cls(manifest, model.to(device).eval(), encoder)
+        with _reading(folder / WEIGHTS) as state:
+            sizes = manifest.question_dim, manifest.region_dim, len(manifest.answers)
+            model = AnswerModel(*sizes, manifest.model, fusion)
+            model.load_state_dict(state)
+        return cls(manifest, model.to(device).eval(), _load_encoder(folder, manifest).to(device))
 
-    def evaluate(self, data: PreparedSet, split: str) -> tuple[Scores, float]:
-        """The accuracy and the loss on a split."""
+    def predict(
+        self, data: PreparedSet, split: str, batch_size: int = 256
+    ) -> tuple[float, list[str]]:
+        """The loss on a split (NaN if it has no answers), and the answer to each question."""
         if not data.extractor.matches(self.manifest.extractor):
             raise UserError(
                 f"The model was trained on features from {self.manifest.extractor}, but "
                 f"{data.folder} has features from {data.extractor}. Prepare it with the former."
             )
-        questions, mean = data.answered(split), self.model.region_mean
-        with data.store() as store:
-            examples = Examples(questions, self.manifest.answers, self.encoder, store, mean)
-            loss, predictions = examples.evaluate(self.model)
-        return score(predictions, questions), loss
+        device, answers = self.model.region_mean.device, self.manifest.answers
+        examples = Examples(data.asked(split), answers, self.encoder, data.store, device)
+        return examples.evaluate(Network(self.model), batch_size)
+
+
+def _load_encoder(folder: Path, manifest: RunManifest) -> TextEncoder:
+    identity, encoder = manifest.encoder, None
+    if not identity.words:
+        encoder = TransformerEncoder(identity.name)
+        if encoder.identity.weights != identity.weights:
+            raise UserError(
+                f"The text encoder {identity.name} has other weights than in training. Set "
+                f"encoder.name in {folder / RUN.manifest} to a folder with the original model."
+            )
+        if not manifest.encoder_stored:
+            return encoder
+    with _reading(folder / ENCODER_WEIGHTS) as state:
+        loaded = encoder or GruEncoder(
+            identity.name, identity.words, state["embedding.weight"].shape[1], manifest.question_dim
+        )
+        tuned = {name: state[name] for name in loaded.tunable()}
+        loaded.load_state_dict(tuned, strict=False)
+    return loaded
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[dict[str, torch.Tensor]]:
+    try:
+        yield safetensors.torch.load(path.read_bytes())
+    except (RuntimeError, LookupError, safetensors.SafetensorError) as error:
+        raise UserError(
+            f"{path} is damaged, or is not the model that {RUN.manifest} describes."
+        ) from error

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from vqa.accuracy.metric import choose_metric, credit
+from vqa.accuracy.metric import choose_metric
 from vqa.accuracy.normalize import normalize_answer, trim
 from vqa.data.records import Question
 
@@ -35,19 +35,20 @@ def soft_targets(
     with no answer in the vocabulary has a row of zeros.
     """
     classes = {normalize_answer(answer): number for number, answer in enumerate(answers)}
-    graded = choose_metric(questions) == "vqa"
-
-    @cache
-    def worth(count: int, references: int) -> float:
-        return credit([n < count for n in range(references)]) if graded else 1.0
-
-    rows = []
-    for question in questions:
-        found = [classes.get(normalize_answer(answer)) for answer in question.answers]
-        rows.append({c: worth(found.count(c), len(found)) for c in found if c is not None})
-    lengths = np.array([len(row) for row in rows])
-    filled = np.arange(max(1, lengths.max())) < lengths[:, None]
-    ids, weights = np.zeros(filled.shape, np.int64), np.zeros(filled.shape, np.float32)
-    ids[filled] = [number for row in rows for number in row]
-    weights[filled] = [weight for row in rows for weight in row.values()]
+    class_of = cache(lambda raw: classes.get(normalize_answer(raw), -1))
+    references = [question.answers for question in questions]
+    sizes = np.fromiter(map(len, references), np.int64)
+    found = np.fromiter(map(class_of, chain.from_iterable(references)), np.int64)
+    pairs = np.repeat(np.arange(len(sizes)), sizes) * len(answers) + found
+    pairs, counts = np.unique(pairs[found >= 0], return_counts=True)
+    rows, numbers = np.divmod(pairs, len(answers))
+    worth = np.ones(len(rows))
+    if choose_metric(questions) == "vqa":
+        # The mean of min(1, other matches / 3) over the reference that is left out.
+        share = counts / sizes[rows]
+        worth = share * np.minimum(1, (counts - 1) / 3) + (1 - share) * np.minimum(1, counts / 3)
+    places = np.arange(len(rows)) - rows.searchsorted(rows)
+    shape = len(sizes), places.max(initial=0) + 1
+    ids, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+    ids[rows, places], weights[rows, places] = numbers, worth
     return ids, weights / weights.sum(axis=1, keepdims=True).clip(min=1e-9)

@@ -1,17 +1,19 @@
 """The `vqa` command. Commands import torch only when they run."""
 
+import errno
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from inspect import BoundArguments
+from pathlib import Path
 
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.config import Dict
 
-from vqa.cli import commands
-from vqa.console import say
-from vqa.errors import UserError
-from vqa.training.settings import STARTER_DEFAULTS, read_settings
+from vqa.cli import making, using
+from vqa.console import say, set_quiet
+from vqa.errors import Interrupted, UserError
+from vqa.training.config import PRESETS, STARTER, Flags, read_settings, stored_settings
 
 app = App(
     name="vqa",
@@ -21,10 +23,17 @@ app = App(
     exit_on_error=False,
     print_error=False,
 )
-app.command(commands.prepare, sort_key=0)
-app.command(commands.train, sort_key=1)
-app.command(commands.evaluate, sort_key=2)
-app.command(commands.score, sort_key=3)
+_MAKING: tuple[Callable[..., None], ...] = (making.download, making.prepare, making.train)
+_USING: tuple[Callable[..., None], ...] = (
+    using.ask,
+    using.demo,
+    using.evaluate,
+    using.predict,
+    using.score,
+    using.export,
+)
+for _place, _command in enumerate((*_MAKING, *_USING)):
+    app.command(_command, sort_key=_place)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,11 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"Error: {error}")
         return 2
     except UserError as error:
+        set_quiet(False)
         say(f"Error: {error}")
         return 1
     except OSError as error:
-        say(f"Error: {error.filename}: {error.strerror}." if error.filename else f"Error: {error}")
+        set_quiet(False)
+        cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        say(f"Error: {cause}" + " Free some disk space and go on; finished work is kept." * full)
         return 1
+    except Interrupted as stop:
+        return 128 + stop.signal_number
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -49,14 +64,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: Sequence[str] | None) -> tuple[Callable[..., object], BoundArguments]:
-    """Flags override a --config file, which overrides the starter set's defaults."""
-    app.config = ()
-    command, bound, _ = app.parse_args(arguments)
-    if command is commands.train:
-        path = bound.arguments.get("config")
-        values = read_settings(path) if path else {}
-        if not bound.arguments.get("data") and "data" not in values:
-            values = {**STARTER_DEFAULTS, **values}
-        app.config = Dict(values, source=str(path), use_commands_as_keys=False)
-        command, bound, _ = app.parse_args(arguments)
-    return command, bound
+    """Flags override --config, then --preset, then a resumed run's or the starter set's values."""
+
+    def parse(values: Flags, source: str) -> tuple[Callable[..., object], BoundArguments]:
+        app.config = Dict(values, source=source, use_commands_as_keys=False) if values else ()
+        return app.parse_args(arguments)[:2]
+
+    command, bound = parse({}, "")
+    if command is not making.train:
+        return command, bound
+    path = bound.arguments.get("config")
+    file = read_settings(path) if path else {}
+    given = {**file, **bound.arguments}
+    stored = stored_settings(Path(given["out"])) if given.get("resume") and "out" in given else {}
+    defaults = stored or ({} if "data" in given else STARTER)
+    return parse({**defaults, **PRESETS.get(str(given.get("preset")), {}), **file}, str(path))

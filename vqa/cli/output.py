@@ -1,7 +1,7 @@
 """Results, as they appear on standard output."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +9,38 @@ from vqa.accuracy import Scores
 from vqa.accuracy.metric import METRIC_NAMES
 
 
-def print_scores(
-    scores: Scores, as_json: bool, question_ids: Sequence[int] | None = None, **context: str
-) -> None:
+def print_answer(answer: Mapping[str, Any], as_json: bool, with_question: bool) -> None:
     if as_json:
-        figures = {**scores.to_json(), **context}
-        if question_ids:
-            figures["perQuestion"] = dict(zip(question_ids, scores.per_question, strict=True))
-        print(json.dumps(figures))
+        print(json.dumps(answer))
+        return
+    if with_question:
+        print(answer["question"])
+    for item in answer["top"]:
+        print(f"{item['probability']:6.1%}  {item['answer']}")
+
+
+def print_scores(scores: Scores, facts: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({**scores.to_json(), **facts}))
         return
     print(f"overall: {scores.overall:.2f} ({METRIC_NAMES[scores.metric]})")
-    for kind, value in sorted(scores.per_answer_type.items()):
-        print(f"  {kind}: {value:.2f}")
-    for name, text in context.items():
-        print(f"{name}: {text}")
+    if "interval" in facts:
+        print("95% interval: {:.2f} to {:.2f}".format(*facts["interval"]))
+    if other := facts.get("against"):
+        print(f"the other run: {other['overall']:.2f}")
+        bounds = "{:+.2f} to {:+.2f}".format(*other["interval"])
+        print(f"difference: {other['difference']:+.2f} (paired 95% interval: {bounds})")
+    for name in ("split", "extractor"):
+        if name in facts:
+            print(f"{name}: {facts[name]}")
+    for kind, values in (
+        ("answer", scores.per_answer_type),
+        ("question", scores.per_question_type),
+    ):
+        if values:
+            print(f"by {kind} type:")
+        for name, value in sorted(values.items()):
+            print(f"  {name}: {value:.2f}")
 
 
 def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
@@ -33,11 +51,15 @@ def print_summary(summary: Mapping[str, Any], folder: Path) -> None:
             f"{candidate['fusion_params']:,} fusion parameters"
             + (" (kept)" if candidate["reg"] == summary["reg"] else "")
         )
+    for failure in summary["failed"]:
+        print(f"reg {failure['reg']:g}: failed, as {failure['cause']}")
+    for reg in summary["skipped"]:
+        print(f"reg {reg:g}: skipped, as it lies beyond a clear loser (--exhaustive trains all)")
     if summary["split"]:
         metric = METRIC_NAMES[summary["metric"]]
         print(f"{summary['split']} accuracy: {summary['accuracy']:.2f} ({metric})")
     else:
-        print("accuracy: not measured, as the set has no test or val split with answers")
+        print("accuracy: not measured, as no test or val split with answers is left")
     start, end = summary["fusion_params_start"], summary["fusion_params"]
     print(f"fusion parameters: {start:,} -> {end:,} ({start / end:.1f} times fewer)")
     print(f"extractor: {summary['extractor']}")

@@ -1,62 +1,82 @@
-"""Padded batches of standardised regions: from memory when they fit, else from the store."""
+"""Padded batches of regions: from memory when they fit, else from the store."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from vqa.data.store import FeatureStore
+from vqa.device import upload
+from vqa.threads import batched
 
-CPU_BUDGET_BYTES = 2 << 30
-MEAN_SAMPLE = 4096
+CPU_BUDGET_BYTES = 3 << 29
+MEAN_SAMPLE = 1024
 
 
 def mean_region(store: FeatureStore, images: Sequence[str]) -> Tensor:
     """The mean over the regions of at most MEAN_SAMPLE evenly spaced images."""
     sample = images[:: -(-len(images) // MEAN_SAMPLE)]
-    total = sum(torch.from_numpy(store.features(image)).float().sum(0) for image in sample)
+    total = sum(torch.from_numpy(store.read(part)).float().sum(0) for part in batched(sample, 16))
     return torch.as_tensor(total) / sum(map(store.count, sample))
 
 
-def standardize(features: np.ndarray, mean: Tensor) -> Tensor:
-    """Centre each region and scale it to unit variance. Half precision, on `mean`'s device."""
-    centred = torch.from_numpy(features).to(mean.device).float().sub_(mean)
-    return F.layer_norm(centred, mean.shape).half()
+class Fetched(NamedTuple):
+    """The host's half of a batch."""
+
+    features: Tensor | None
+    """The regions of its distinct images, unless they are resident."""
+    rows: Tensor
+    """(distinct images, N): where each region lies in the features."""
+    mask: Tensor | None
+    image_of: Tensor
 
 
 class RegionBank:
     """The regions of the given images, which it addresses by their place in that list."""
 
-    def __init__(self, store: FeatureStore, images: Sequence[str], mean: Tensor) -> None:
-        self._store, self._images, self.mean = store, images, mean
+    def __init__(self, store: FeatureStore, images: Sequence[str], device: torch.device) -> None:
+        self._store, self._images, self._device = store, images, device
         self._counts = torch.tensor([store.count(image) for image in images])
         self._starts = self._counts.cumsum(0) - self._counts
+        self._dtype = getattr(torch, store.dtype.name)
         self._resident = None
-        budget = torch.cuda.mem_get_info(mean.device)[0] // 2 if mean.is_cuda else CPU_BUDGET_BYTES
-        if 2 * int(self._counts.sum()) * store.dim <= budget:
-            self._resident = self._read(torch.arange(len(images)))
+        on_gpu = device.type == "cuda"
+        budget = torch.cuda.mem_get_info(device)[0] // 2 if on_gpu else CPU_BUDGET_BYTES
+        self.resident = store.bytes_of(images) <= budget
+        if self.resident:
+            regions = int(self._counts.sum())
+            self._resident = torch.empty(regions, store.dim, dtype=self._dtype, device=device)
+            for part in torch.arange(len(images)).split(64):
+                features = self._read(part)
+                self._resident.narrow(0, int(self._starts[part[0]]), len(features)).copy_(features)
 
-    def batch(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Features (B, N, dim), and a mask (B, N) that is False at padding, if there is any."""
+    def fetch(self, images: Tensor) -> Fetched:
+        """Read each distinct image once. This may run in another thread."""
+        distinct, image_of = images.unique(return_inverse=True)
+        counts = self._counts[distinct]
         if self._resident is None:
-            distinct, place = images.unique(return_inverse=True)
-            source = self._read(distinct)
-            starts = (self._counts[distinct].cumsum(0) - self._counts[distinct])[place]
+            features, starts = self._read(distinct), counts.cumsum(0) - counts
         else:
-            source, starts = self._resident, self._starts[images]
-        counts = self._counts[images].unsqueeze(1)
+            features, starts = None, self._starts[distinct]
         places = torch.arange(int(counts.max()))
-        mask = places < counts
-        rows = (starts.unsqueeze(1) + places * mask).to(source.device)
-        features = source.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-        return features, None if mask.all() else mask.to(source.device)
+        mask = places < counts.unsqueeze(1)
+        rows = starts.unsqueeze(1) + places * mask
+        return Fetched(features, rows, None if mask.all() else mask, image_of)
+
+    def batch(self, fetched: Fetched) -> tuple[Tensor, Tensor | None, Tensor]:
+        """On the device: regions (images, N, dim), a mask that is False at padding if there is
+        any, and the image of each question."""
+        features, rows, mask, image_of = fetched
+        source = self._resident if features is None else upload(features, self._device)
+        assert source is not None
+        if features is None or mask is not None:
+            source = source.index_select(0, upload(rows.flatten(), self._device))
+        mask = None if mask is None else upload(mask, self._device)
+        return source.unflatten(0, rows.shape), mask, upload(image_of, self._device)
 
     def _read(self, images: Tensor) -> Tensor:
-        """The regions of these images, one after another."""
-        counts = self._counts[images].tolist()
-        regions = self.mean.new_empty(sum(counts), self._store.dim, dtype=torch.float16)
-        for image, part in zip(images.tolist(), regions.split(counts), strict=True):
-            part.copy_(standardize(self._store.features(self._images[image]), self.mean))
-        return regions
+        shape, pin = (int(self._counts[images].sum()), self._store.dim), self._device.type == "cuda"
+        features = torch.empty(shape, dtype=self._dtype, pin_memory=pin)
+        self._store.read([self._images[image] for image in images.tolist()], features.numpy())
+        return features

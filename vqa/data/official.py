@@ -1,5 +1,6 @@
 """The official VQA v2 files: questions, annotations and results."""
 
+import zipfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ import msgspec
 
 from vqa.data.records import Question, Source
 from vqa.errors import UserError, listing
-from vqa.files import read_json
+from vqa.files import ZIP_ERRORS, File, read_json
 
 # Our split name: the official name of its questions, and of its photos.
 SPLITS = {
@@ -17,6 +18,7 @@ SPLITS = {
     "test": ("test2015", "test2015"),
     "test-dev": ("test-dev2015", "test2015"),
 }
+TEST_QUESTIONS = 447_793
 
 
 class _Answer(msgspec.Struct, gc=False):
@@ -53,14 +55,14 @@ class _QuestionFile(msgspec.Struct):
     questions: list[_Asked]
 
 
-def read_annotations(path: Path) -> list[Annotation]:
+def read_annotations(path: File) -> list[Annotation]:
     annotations = read_json(path, _AnnotationFile, "a VQA annotations file").annotations
     if not annotations:
         raise UserError(f"{path} holds no annotations.")
     if empty := [item.question_id for item in annotations if not item.records]:
         raise UserError(f"{path} gives no answers for the question ids {listing(empty)}.")
     ids = [item.question_id for item in annotations]
-    _check_ids(path, ids, ids)
+    check_ids(path, ids, ids)
     return annotations
 
 
@@ -68,44 +70,65 @@ def read_results(path: Path, question_ids: Sequence[int]) -> list[str]:
     """The answers in a results file, in the order of `question_ids`."""
     what = 'a VQA results file, [{"question_id": 1, "answer": "yes"}, ...]'
     results = read_json(path, list[_Result], what)
-    _check_ids(path, [item.question_id for item in results], question_ids)
+    check_ids(path, [item.question_id for item in results], question_ids)
     answers = {item.question_id: item.answer for item in results}
     return [answers[question_id] for question_id in question_ids]
 
 
-def read_official(folder: Path) -> Source:
-    """Every split whose questions file lies in `folder`."""
+def read_official(source: Path) -> Source:
+    """Every split whose questions are in `source`: one zip file, or a folder of zips and files."""
+    folder = source if source.is_dir() else source.parent
+    zipped = _members(sorted(folder.glob("*.zip")) if source.is_dir() else [source])
+
+    def find(name: str) -> File:
+        path = folder / name
+        return zipped[path.name] if path.name in zipped and not path.is_file() else path
+
     questions: list[Question] = []
-    photos: dict[str, Path] = {}
+    photos: dict[str, File] = {}
     for split, (name, photo_set) in SPLITS.items():
-        path = folder / f"v2_OpenEnded_mscoco_{name}_questions.json"
+        path = find(f"v2_OpenEnded_mscoco_{name}_questions.json")
         if not path.is_file():
             continue
         asked = read_json(path, _QuestionFile, "a VQA questions file").questions
         ids = [item.question_id for item in asked]
-        _check_ids(path, ids, ids)
+        check_ids(path, ids, ids)
         notes = {}
         if photo_set != "test2015":  # The answers of the test splits are not public.
-            path = folder / f"v2_mscoco_{name}_annotations.json"
+            path = find(f"v2_mscoco_{name}_annotations.json")
             notes = {item.question_id: item for item in read_annotations(path)}
-            _check_ids(path, list(notes), ids)
+            check_ids(path, list(notes), ids)
         for item in asked:
             image = f"COCO_{photo_set}_{item.image_id:012d}"
             if image not in photos:
-                photos[image] = folder / photo_set / f"{image}.jpg"
+                photos[image] = find(f"{photo_set}/{image}.jpg")
             note = notes.get(item.question_id)
             labels = (note.answers, note.answer_type, note.question_type) if note else ()
             questions.append(Question(item.question_id, split, image, item.question, *labels))
     if not questions:
         raise UserError(
-            f"{folder} has no VQA v2 questions file such as "
+            f"{source} has no VQA v2 questions file such as "
             "v2_OpenEnded_mscoco_train2014_questions.json. "
-            "Unzip the official files into it, or give the path of a table."
+            "Get the official files with `vqa download`, or give the path of a table."
         )
     return Source(questions, photos)
 
 
-def _check_ids(path: Path, found: Sequence[int], expected: Sequence[int]) -> None:
+def _members(archives: Sequence[Path]) -> dict[str, File]:
+    """The files in these zips, by their names without folders."""
+    members: dict[str, File] = {}
+    for path in archives:
+        if path.name.startswith("."):
+            continue
+        try:
+            root = zipfile.Path(path)
+        except ZIP_ERRORS as error:
+            raise UserError(f"{path} is not a whole zip file. Download it again.") from error
+        members |= {name.rpartition("/")[2]: root / name for name in root.root.namelist()}
+    return members
+
+
+def check_ids(path: File, found: Sequence[int], expected: Sequence[int]) -> None:
     counts = Counter(found)
     faults = {
         "missing": set(expected) - counts.keys(),

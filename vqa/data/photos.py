@@ -1,43 +1,69 @@
 """Photos as a viewer shows them: upright, 8-bit RGB."""
 
+import os
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from vqa.console import progress_bar
 from vqa.errors import UserError, listing
+from vqa.files import ZIP_ERRORS, File
+from vqa.threads import map_ahead
 
 # Pillow's other readers include EPS, which runs the file in Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, *ZIP_ERRORS)
+DECODERS = min(8, os.cpu_count() or 1)
 
 
-def load_photo(path: Path) -> Image.Image:
+def load_photo(file: File) -> Image.Image:
     try:
-        with Image.open(path, formats=FORMATS) as file:
-            photo = ImageOps.exif_transpose(file)
+        with file.open("rb") as stream, Image.open(stream, formats=FORMATS) as photo:
+            return as_shown(photo)
+    except Image.UnidentifiedImageError as error:
+        raise UserError(f"{file} is not an image ({', '.join(FORMATS)}).") from error
     except _UNREADABLE as error:
-        raise UserError(f"Cannot read the photo {path}: {error}") from error
+        raise UserError(f"Cannot read the photo {file}: {error}") from error
+
+
+def is_photo(file: File) -> bool:
+    return not isinstance(_check(file), str)
+
+
+def as_shown(photo: Image.Image) -> Image.Image:
+    photo = ImageOps.exif_transpose(photo)
     if photo.mode.startswith("I"):  # convert() would clip 16-bit values at 255.
         photo = Image.fromarray((np.asarray(photo).clip(0, 65535) >> 8).astype(np.uint8))
     if photo.has_transparency_data:
         white = Image.new("RGBA", photo.size, "white")
         photo = Image.alpha_composite(white, photo.convert("RGBA"))
-    return photo.convert("RGB")
+    return photo if photo.mode == "RGB" else photo.convert("RGB")
 
 
-def check_photos(paths: Collection[Path]) -> None:
-    """Name all photos that are missing or have no valid header, before extraction starts."""
-    faults = []
-    for path in paths:
-        try:
-            Image.open(path, formats=FORMATS).close()
-        except FileNotFoundError:
-            faults.append(f"{path} (missing)")
-        except Image.DecompressionBombError:
-            faults.append(f"{path} (too many pixels)")
-        except _UNREADABLE:
-            faults.append(f"{path} (not a readable image)")
+def check_photos(files: Collection[File]) -> list[tuple[int, int]]:
+    """The size of each photo. Names all that are missing or damaged, before extraction starts."""
+    with progress_bar() as bar:
+        checked = map_ahead(_check, files, workers=DECODERS)
+        found = list(bar.track(checked, len(files), description="checking photos"))
+    faults = [f"{f} ({x})" for f, x in zip(files, found, strict=True) if isinstance(x, str)]
     if faults:
-        raise UserError(f"{len(faults)} of {len(paths)} photos are unusable: {listing(faults)}.")
+        raise UserError(
+            f"{len(faults)} of {len(files)} photos are unusable: {listing(faults, 100)}."
+        )
+    return [size for size in found if not isinstance(size, str)]
+
+
+def _check(file: File) -> tuple[int, int] | str:
+    try:
+        with file.open("rb") as stream, Image.open(stream, formats=FORMATS) as photo:
+            size = photo.size
+            photo.draft(None, (1, 1))  # A JPEG then decodes quickly, at an eighth of its size.
+            photo.load()
+    except FileNotFoundError:
+        return "missing"
+    except Image.DecompressionBombError:
+        return "too many pixels"
+    except _UNREADABLE:
+        return "not a readable image"
+    return size

@@ -1,9 +1,10 @@
 """What every source of questions is read into."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
+
+from vqa.files import File
 
 
 class Question(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -19,5 +20,5 @@ class Question(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 @dataclass(frozen=True)
 class Source:
     questions: list[Question]
-    photos: dict[str, Path]
+    photos: dict[str, File]
     """The file behind each `Question.image`."""

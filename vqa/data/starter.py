@@ -23,8 +23,9 @@ BACKBONE = "timm/resnet18.a1_in1k"
 IMAGE_SIZE = 96
 NOTICE = """\
 This is the starter set, easy-VQA: drawn shapes and 13 answers. It shows that training works,
-and says nothing about photos. For VQA v2, unzip the files from visualqa.org into one folder:
-  vqa prepare FOLDER --out data/vqa2
+and says nothing about photos. For VQA v2:
+  vqa download --out data/official
+  vqa prepare data/official --out data/vqa2
   vqa train --data data/vqa2 --reg 1e-3"""
 
 

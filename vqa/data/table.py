@@ -1,22 +1,28 @@
-"""A user's table of questions: CSV, TSV or JSON Lines."""
+"""A user's table of questions: CSV, TSV, JSON Lines or a JSON list."""
 
+import ast
 import csv
 import io
 import json
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from vqa.data.records import Question, Source
 from vqa.data.splits import set_aside
-from vqa.errors import UserError
-from vqa.files import read_text
+from vqa.errors import UserError, listing
+from vqa.files import File, read_text
 
-REQUIRED = ("image", "question", "answer")
-COLUMNS = (*REQUIRED, "split")
+TYPES = ("answer_type", "question_type")
+COLUMNS = ("image", "question", "split", "question_id", *TYPES)
+ANSWER_COLUMN = re.compile(r"answers?[ _.-]?\d*")  # pandas names a repeated column answer.1.
+LIST_CELL = re.compile(r"""\[\s*(?:["'].*["']|\d[\d,.\s]*)?\s*\]""", re.DOTALL)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -24,8 +30,9 @@ SPLIT_NAMES = {
 }
 VAL_FRACTION = 0.1
 HEADER_SEARCH_LINES = 50
+MAX_ROW_CHARACTERS = 1 << 20
 
-Row = tuple[int, dict[str, object]]  # A line number, and the cells by lower-case column name.
+Row = tuple[str, dict[str, object]]  # The place in the file, and cells by lower-case column name.
 
 
 def read_table(path: Path) -> Source:
@@ -36,10 +43,13 @@ def read_table(path: Path) -> Source:
         raise UserError(f"{path} holds no questions.")
     has_splits = any(cells.get("split") for _, cells in rows)
     questions = [
-        _question(number, cells, has_splits, f"{path}, line {line}")
-        for number, (line, cells) in enumerate(rows)
+        _question(number, cells, has_splits, f"{path}, {place}")
+        for number, (place, cells) in enumerate(rows)
     ]
-    photos = {image: path.parent / image for image in dict.fromkeys(q.image for q in questions)}
+    counts = Counter((question.split, question.id) for question in questions)
+    if repeated := [number for (_, number), count in counts.items() if count > 1]:
+        raise UserError(f"{path} has several rows with the question_id {listing(repeated)}.")
+    photos: dict[str, File] = {q.image: path.parent / q.image for q in questions}
     if not has_splits:
         val = set_aside(photos, VAL_FRACTION)
         questions = [
@@ -61,32 +71,77 @@ def _question(number: int, cells: dict[str, object], has_splits: bool, where: st
     name = text("split", cells.get("split")) if has_splits else "train"
     if (split := SPLIT_NAMES.get(name.lower())) is None:
         raise UserError(f"{where}: the split must be train, val or test, not {name!r}.")
-    answer = cells.get("answer")
-    if split == "test" and answer in (None, "", []):
-        return Question(number, split, image, question)
-    answers = answer if isinstance(answer, list) and answer else [answer]
-    return Question(number, split, image, question, tuple(text("answer", a) for a in answers))
+    if "question_id" in cells:
+        if not re.fullmatch(r"\d{1,18}", given := text("question_id", cells["question_id"])):
+            raise UserError(f"{where}: the question_id must be a whole number, not {given!r}.")
+        number = int(given)
+    references = [
+        reference
+        for column, cell in cells.items()
+        if ANSWER_COLUMN.fullmatch(column)
+        for reference in _references(cell, where)
+        if reference not in (None, "")
+    ]
+    if not references and split != "test":
+        raise UserError(f"{where}: the answer is empty. Fill it in, or remove the row.")
+    answers = tuple(text("answer", reference) for reference in references)
+    types = (text(column, cells[column]) if cells.get(column) else None for column in TYPES)
+    return Question(number, split, image, question, answers, *types)
+
+
+def _references(cell: object, where: str) -> list[object]:
+    """A cell's answers. In CSV, scripts save a list in the notation of Python or of JSON."""
+    if not isinstance(cell, str) or not LIST_CELL.fullmatch(cell):
+        return cell if isinstance(cell, list) else [cell]
+    try:
+        # NumPy prints no commas, and Python would join its strings into one.
+        if re.search(r"""["']\s+["']""", cell):
+            raise ValueError
+        # JSON writes an emoji as two escapes, which Python's parser leaves apart.
+        values = ast.literal_eval(cell)
+        return [str(value).encode("utf-16", "surrogatepass").decode("utf-16") for value in values]
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise UserError(
+            f'{where}: cannot read the list {cell:.40}. Write it as ["one", "two"].'
+        ) from error
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # Numbers keep their spelling.
-    for line, content in enumerate(text.split("\n"), 1):
-        if not content.strip():
-            continue
-        problem = f"{path}, line {line}: each line must be one JSON object"
+
+    def decode(content: str, where: str) -> Any:
         try:
-            record = decoder.decode(content)
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{problem} ({error}).") from error
+            return decoder.decode(content)
+        except RecursionError as error:
+            raise UserError(f"{where} is nested too deeply.") from error
+        except ValueError as error:
+            raise UserError(f"{where} is not JSON ({error}).") from error
+
+    def lines() -> Iterator[tuple[str, object]]:
+        for line, content in enumerate(_lines(path, text), 1):
+            if content.strip():
+                yield f"line {line}", decode(content, f"{path}, line {line}")
+
+    is_list = re.match(r"\s*\[", text)
+    listed = enumerate(decode(text, str(path)) if is_list else (), 1)
+    for place, record in ((f"row {n}", item) for n, item in listed) if is_list else lines():
         if not isinstance(record, dict):
-            raise UserError(f"{problem}.")
-        yield line, {key.strip().lower(): value for key, value in record.items()}
+            raise UserError(f"{path}, {place}: each row must be one JSON object.")
+        yield place, {key.strip().lower(): value for key, value in record.items()}
+
+
+def _lines(path: Path, text: str) -> Iterator[str]:
+    for line, content in enumerate(io.StringIO(text), 1):
+        if len(content) > MAX_ROW_CHARACTERS:
+            raise UserError(f"{path}, line {line} has over {MAX_ROW_CHARACTERS:,} characters.")
+        yield content
 
 
 def _delimited_rows(path: Path, text: str) -> Iterator[Row]:
-    lines = io.StringIO(text)
+    lines = _lines(path, text)
     header_line, delimiter, header = _find_header(path, lines)
-    if repeated := [name for name in COLUMNS if header.count(name) > 1]:
+    read = (name for name in header if name in COLUMNS or ANSWER_COLUMN.fullmatch(name))
+    if repeated := [name for name, count in Counter(read).items() if count > 1]:
         raise UserError(f"{path}, line {header_line}: the column {repeated[0]} appears twice.")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = header_line + 1
@@ -99,7 +154,7 @@ def _delimited_rows(path: Path, text: str) -> Iterator[Row]:
                         f"{path}, line {line}: {len(cells)} cells under {len(header)} columns. "
                         f"Give each column a cell, and quote text that contains {delimiter!r}."
                     )
-                yield line, dict(zip(header, cells, strict=False))
+                yield f"line {line}", dict(zip(header, cells, strict=False))
             line = header_line + reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: {error}. Check its quotation marks.") from error
@@ -112,7 +167,7 @@ def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]
             start = content[: csv.field_size_limit()].strip("\n")
             cells = next(csv.reader([start], delimiter=delimiter, skipinitialspace=True))
             names = [cell.strip().lower() for cell in cells]
-            if set(REQUIRED) <= set(names):
+            if {"image", "question"} <= set(names) and any(map(ANSWER_COLUMN.fullmatch, names)):
                 while not names[-1]:
                     names.pop()
                 return line, delimiter, names

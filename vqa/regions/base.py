@@ -1,12 +1,17 @@
 """The interface of a region extractor."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import groupby
+from typing import Literal, Self
 
 import msgspec
 import numpy as np
-from PIL.Image import Image
+from PIL import Image
+
+Size = tuple[int, int]
+"""Width and height."""
 
 
 @dataclass(frozen=True)
@@ -14,30 +19,70 @@ class Regions:
     features: np.ndarray
     """(regions, dim)"""
     boxes: np.ndarray
-    """(regions, 4): x1, y1, x2, y2 in pixels of the upright photo."""
-    image_size: tuple[int, int]
-    """Width and height."""
+    """(regions, 4): x1, y1, x2, y2 in pixels of the upright photo. Zeros if unknown."""
+    image_size: Size
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A photo at the size that a model takes."""
+
+    values: np.ndarray
+    """(height, width, 3), 8-bit"""
+    image_size: Size
+    """The size of the photo itself."""
+    name: str
 
 
 class ExtractorId(msgspec.Struct, frozen=True):
     """All that decides the values of the features."""
 
+    kind: Literal["faster-rcnn", "grid", "detr", "detections", "imported"]
     name: str
+    """The model, or its folder or weights file."""
     weights: str
     """A fingerprint of the weights."""
     options: dict[str, int | str]
 
+    @classmethod
+    def imported(cls, name: str, dim: int) -> Self:
+        """Features made elsewhere, of which we know the width and the user's name for them."""
+        options: dict[str, int | str] = {"name": name} if name else {}
+        return cls("imported", "imported features", "", {**options, "dim": dim})
+
     def matches(self, other: "ExtractorId") -> bool:
         """Whether both give the same features. A model may go by another name or path."""
-        return (self.weights, self.options) == (other.weights, other.options)
+        return (self.kind, self.weights, self.options) == (other.kind, other.weights, other.options)
 
     def __str__(self) -> str:
-        options = "".join(f"{key} {value}, " for key, value in self.options.items())
-        return f"{self.name} ({options}weights {self.weights[:8]})"
+        facts = {**self.options, "weights": self.weights[:8]}
+        return f"{self.name} ({', '.join(f'{k} {v}' for k, v in facts.items() if v)})"
 
 
-class Extractor(Protocol):
+class Extractor(ABC):
     identity: ExtractorId
+    batch_size = 4
+    """Photos that the model takes at once, unless the user says otherwise."""
+    resampling = Image.Resampling.BICUBIC
 
-    def __call__(self, photos: Sequence[Image]) -> list[Regions]:
-        """The regions of each RGB photo; at least one for each."""
+    def input_size(self, size: Size) -> Size:
+        """The size that a photo is scaled to."""
+        return size
+
+    def pixels(self, photo: Image.Image, name: str = "") -> Pixels:
+        """The work before the model, which any thread may do."""
+        scaled = photo.resize(self.input_size(photo.size), self.resampling)
+        return Pixels(np.asarray(scaled), photo.size, name)
+
+    def run(self, batch: Sequence[Pixels]) -> list[Regions]:
+        """Only neighbours of one size share a pass, as padding would change their features."""
+        groups = groupby(batch, lambda pixels: pixels.values.shape)
+        return [regions for _, group in groups for regions in self.regions(list(group))]
+
+    def __call__(self, photos: Sequence[Image.Image]) -> list[Regions]:
+        """The regions of each RGB photo."""
+        return self.run([self.pixels(photo) for photo in photos])
+
+    @abstractmethod
+    def regions(self, batch: Sequence[Pixels]) -> list[Regions]:
+        """At least one region for each of these photos, which are of one size."""

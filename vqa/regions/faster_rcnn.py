@@ -8,26 +8,22 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision import models, ops
 from torchvision.models.detection.transform import resize_boxes
-from torchvision.transforms.functional import to_tensor
 
 from vqa.errors import UserError
 from vqa.pretrained import fingerprint
-from vqa.regions.base import ExtractorId, Regions
+from vqa.regions.base import Extractor, ExtractorId, Pixels, Regions
+from vqa.regions.selection import ADAPTIVE, select_boxes
 from vqa.regions.settings import FASTER_RCNN
 
-NMS_IOU = 0.3
-MIN_CONFIDENCE = 0.2
-MIN_BOXES, MAX_BOXES = 10, 100
 CLASS_BIAS = "roi_heads.box_predictor.cls_score.bias"
 # The start of the SHA-256 of the COCO file for resnet50_fpn, which torchvision runs with eps = 0.
 ZERO_EPS_FILE = "258fb6c6"
 
 
-class FasterRCNNExtractor:
+class FasterRCNNExtractor(Extractor):
     def __init__(
         self,
         detector: str,
@@ -41,57 +37,44 @@ class FasterRCNNExtractor:
             {"min_size": image_size, "max_size": round(image_size * 5 / 3)} if image_size else {}
         )
         model = _from_file(name, weights, sizes) if weights else _pretrained(name, sizes)
-        self._model, self._device, self._boxes = model.eval().to(device), device, boxes
+        self.model, self._device, self._boxes = model.eval().to(device), device, boxes
         options: dict[str, int | str] = {
             "detector": detector,
             "image_size": model.transform.min_size[-1],
-            "boxes": boxes or f"{MIN_BOXES}-{MAX_BOXES}",
+            "boxes": boxes or ADAPTIVE,
         }
-        self.identity = ExtractorId(FASTER_RCNN, fingerprint(model.state_dict()), options)
+        origin = str(weights.resolve()) if weights else FASTER_RCNN
+        self.identity = ExtractorId("faster-rcnn", origin, fingerprint(model.state_dict()), options)
 
-    def __call__(self, photos: Sequence[Image]) -> list[Regions]:
-        # One by one: a batch is padded to a common size, which changes each photo's features.
-        return [self._regions(photo) for photo in photos]
-
-    def _regions(self, photo: Image) -> Regions:
-        features, boxes, scores = self.candidates(photo)
-        rows, classes = select_boxes(boxes, scores, self._boxes)
-        return Regions(features[rows].cpu().numpy(), boxes[rows, classes].cpu().numpy(), photo.size)
+    def regions(self, batch: Sequence[Pixels]) -> list[Regions]:
+        found = []
+        for pixels, (features, boxes, scores) in zip(batch, self.candidates(batch), strict=True):
+            rows, classes = select_boxes(boxes, scores, self._boxes)
+            kept = features[rows].cpu().numpy(), boxes[rows, classes].cpu().numpy()
+            found.append(Regions(*kept, pixels.image_size))
+        return found
 
     @torch.inference_mode()
-    def candidates(self, photo: Image) -> tuple[Tensor, Tensor, Tensor]:
-        """Each proposal's features (P, dim), boxes (P, classes, 4) and scores (P, classes).
+    def candidates(self, batch: Sequence[Pixels]) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each photo, its proposals' features (P, dim), boxes (P, classes, 4) and scores.
 
         The detector's own forward pass forgets which proposal a detection came from, so this
         runs its stages. The background class is left out.
         """
-        model, heads = self._model, self._model.roi_heads
-        images, _ = model.transform([to_tensor(photo).to(self._device)])
+        model, heads = self.model, self.model.roi_heads
+        photos = [torch.tensor(p.values, device=self._device).permute(2, 0, 1) / 255 for p in batch]
+        images, _ = model.transform(photos)
         height, width = size = images.image_sizes[0]
         maps = model.backbone(images.tensors)
-        proposals, _ = model.rpn(images, maps)
-        if not len(proposals[0]):  # The MobileNet models drop unlikely proposals, at times all.
-            proposals = [images.tensors.new_tensor([[0, 0, width, height]])]
-        features = heads.box_head(heads.box_roi_pool(maps, proposals, [size]))
+        whole = images.tensors.new_tensor([[0, 0, width, height]])
+        # The MobileNet models drop unlikely proposals, at times all.
+        proposals = [found if len(found) else whole for found in model.rpn(images, maps)[0]]
+        features = heads.box_head(heads.box_roi_pool(maps, proposals, images.image_sizes))
         logits, offsets = heads.box_predictor(features)
         boxes = ops.clip_boxes_to_image(heads.box_coder.decode(offsets, proposals), size)
-        boxes = resize_boxes(boxes.flatten(0, 1), size, photo.size[::-1]).view_as(boxes)
-        return features, boxes[:, 1:], logits.softmax(-1)[:, 1:]
-
-
-def select_boxes(boxes: Tensor, scores: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
-    """The proposals to keep, most confident first, and the class of each.
-
-    A proposal's confidence is its best score among the classes in which it survives NMS.
-    """
-    surviving = torch.zeros_like(scores)
-    for label in range(scores.shape[1]):
-        kept = ops.nms(boxes[:, label], scores[:, label], NMS_IOU)
-        surviving[kept, label] = scores[kept, label]
-    confidence, classes = surviving.max(dim=1)
-    count = count or int((confidence >= MIN_CONFIDENCE).sum().clamp(MIN_BOXES, MAX_BOXES))
-    rows = confidence.argsort(descending=True, stable=True)[:count]
-    return rows, classes[rows]
+        boxes = resize_boxes(boxes.flatten(0, 1), size, batch[0].image_size[::-1]).view_as(boxes)
+        parts = (features, boxes[:, 1:], logits.softmax(-1)[:, 1:])
+        return list(zip(*(part.split(list(map(len, proposals))) for part in parts), strict=True))
 
 
 def _pretrained(name: str, sizes: dict[str, int]) -> Any:

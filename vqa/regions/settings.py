@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vqa.errors import UserError, require_positive
 from vqa.options import Device
 
 if TYPE_CHECKING:
-    from vqa.regions.base import Extractor
+    from vqa.regions.base import Extractor, ExtractorId
 
 FASTER_RCNN = "faster-rcnn"
+MAX_IMAGE_SIZE = 4096
 Detector = Literal[
     "resnet50_fpn", "resnet50_fpn_v2", "mobilenet_v3_large_fpn", "mobilenet_v3_large_320_fpn"
 ]
@@ -21,19 +23,27 @@ Detector = Literal[
 @dataclass(frozen=True, kw_only=True)
 class RegionSettings:
     regions: str = FASTER_RCNN
-    """faster-rcnn, or a Hugging Face vision model (a name or a folder) to lay a grid over."""
+    """faster-rcnn, or a Hugging Face model or its folder: a DETR-style detector, or a backbone."""
+    features: tuple[Path, ...] = ()
+    """Files or folders of features to import, in place of extracting them."""
+    detections: tuple[Path, ...] = ()
+    """COCO results files of another detector. Their boxes are pooled from --regions."""
+    name: str | None = None
+    """Your name for what made --features or --detections. A model refuses any other."""
     detector: Detector | None = None
     """The torchvision Faster R-CNN architecture. Default: resnet50_fpn."""
     weights: Path | None = None
-    """A state dict for the detector. Default: torchvision's COCO weights."""
+    """A state dict for Faster R-CNN. Default: torchvision's COCO weights."""
     boxes: int | None = None
-    """Keep exactly this many detected boxes. Default: 10 to 100, by confidence."""
+    """Keep the best this many detected boxes. Default: 10 to 100, by confidence."""
+    nms: Literal["hard", "soft"] | None = None
+    """How to thin --detections. Default: hard."""
     grid: int | None = None
-    """Cells on each side of the grid. Default: 6, or the model's own if that is coarser."""
+    """Cells on each side of a backbone's grid. Default: 6, or its own if that is coarser."""
     image_size: int | None = None
-    """Pixels that the model sees: a detector's shorter side, or both sides for a grid."""
-    batch_size: int = 16
-    """Photos in memory at once."""
+    """Pixels that the model sees: a detector's shorter side, or both sides for a backbone."""
+    batch_size: int | None = None
+    """Photos that the model takes at once. Default: 4 for a detector, 16 for a backbone."""
     device: Device = "auto"
     """Where the model runs; auto takes CUDA if there is one."""
 
@@ -41,20 +51,47 @@ class RegionSettings:
         require_positive(
             boxes=self.boxes, grid=self.grid, image_size=self.image_size, batch_size=self.batch_size
         )
-        foreign = ("grid",) if self.regions == FASTER_RCNN else ("detector", "weights", "boxes")
-        for name in foreign:
-            if getattr(self, name) is not None:
-                raise UserError(f"--{name} does not apply to --regions {self.regions}.")
+        if (self.image_size or 0) > MAX_IMAGE_SIZE:
+            raise UserError(f"--image-size must be at most {MAX_IMAGE_SIZE}.")
+        if self.features:
+            self._allow("--features", "features", "name")
+        elif self.regions == FASTER_RCNN:
+            self._allow(f"--regions {FASTER_RCNN}", "detector", "weights", "boxes", "image_size")
 
-    def build(self) -> Extractor:
+    def build(self, images: Collection[str] = ()) -> Extractor:
+        """The extractor. Only --detections needs the names of the images."""
         from vqa.device import choose_device
+        from vqa.regions import backbone, detections, detr, faster_rcnn, grid
 
-        device = choose_device(self.device)
+        device, what = choose_device(self.device), f"--regions {self.regions}"
         if self.regions == FASTER_RCNN:
-            from vqa.regions.faster_rcnn import FasterRCNNExtractor
+            return faster_rcnn.FasterRCNNExtractor(
+                self.detector or "resnet50_fpn", self.weights, self.boxes, self.image_size, device
+            )
+        if backbone.is_detector(self.regions):
+            self._allow(f"the detector {what}", "regions", "boxes", "image_size")
+            return detr.DetrExtractor(self.regions, self.boxes, self.image_size, device)
+        if self.detections:
+            self._allow(
+                "--detections", "regions", "detections", "name", "nms", "boxes", "image_size"
+            )
+            return detections.DetectionsExtractor(self, images, device)
+        self._allow(f"the grid of {what}", "regions", "grid", "image_size")
+        return grid.GridExtractor(self.regions, self.grid or 6, self.image_size, device)
 
-            detector = self.detector or "resnet50_fpn"
-            return FasterRCNNExtractor(detector, self.weights, self.boxes, self.image_size, device)
-        from vqa.regions.grid import GridExtractor
+    @classmethod
+    def of(cls, identity: ExtractorId, device: Device) -> RegionSettings:
+        """The settings that made an extractor, which must be one that needs only a photo."""
+        options: dict[str, Any] = dict(identity.options)
+        if isinstance(options.get("boxes"), str):  # A range, which is the default.
+            del options["boxes"]
+        if identity.kind != FASTER_RCNN:
+            return cls(regions=identity.name, device=device, **options)
+        weights = None if identity.name == FASTER_RCNN else Path(identity.name)
+        return cls(weights=weights, device=device, **options)
 
-        return GridExtractor(self.regions, self.grid or 6, self.image_size, device)
+    def _allow(self, source: str, *names: str) -> None:
+        for field in fields(self):
+            given = getattr(self, field.name) != field.default
+            if given and field.name not in (*names, "batch_size", "device"):
+                raise UserError(f"--{field.name.replace('_', '-')} does not apply to {source}.")

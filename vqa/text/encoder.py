@@ -1,65 +1,81 @@
-"""A frozen transformers model as a question encoder."""
+"""The interface of a question encoder, and the choice of one."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import msgspec
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from vqa.console import progress_bar
 from vqa.errors import UserError
-from vqa.pretrained import load_model, loading, portable_name
 
 MAX_TOKENS = 256
-BATCH = 128
+MAX_CHARACTERS = 64 * MAX_TOKENS
+Tokens = Sequence[Sequence[int]]
 
 
-class EncoderId(msgspec.Struct, frozen=True):
+class EncoderId(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     weights: str
-    """A fingerprint of the weights."""
+    """A fingerprint of the weights before training."""
+    words: list[str] = []
+    """The vocabulary of a GRU."""
 
 
-class TextEncoder:
-    """The mean of the last hidden states over a question's tokens."""
+class TextEncoder(nn.Module, ABC):
+    """Maps the tokens of each question to one vector. It starts frozen."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        from transformers import AutoTokenizer
+    identity: EncoderId
+    dim: int
+    max_tokens = MAX_TOKENS
 
-        with loading(name, "--text-encoder"):
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, weights = load_model(name)
-        self._model = (model.get_encoder() if model.config.is_encoder_decoder else model).to(device)
-        self._device = device
-        self.identity = EncoderId(portable_name(name), weights)
+    @abstractmethod
+    def forward(self, tokens: Tokens) -> Tensor:
+        """(questions, dim), on the encoder's device."""
+
+    @abstractmethod
+    def split(self, questions: list[str]) -> list[list[int]]:
+        """The token ids of each question."""
+
+    @abstractmethod
+    def tunable(self) -> dict[str, nn.Parameter]:
+        """The parameters that --text-lr trains."""
 
     def tokenize(self, questions: Sequence[str]) -> list[list[int]]:
         """Refuses a question that is too long, where a tokenizer would cut it short."""
-        tokens = self._tokenizer(list(questions), return_attention_mask=False)["input_ids"]
-        limit = min(MAX_TOKENS, self._tokenizer.model_max_length)
+        for question in questions:
+            if not question.strip():
+                raise UserError("The question is empty.")
+            if len(question) > MAX_CHARACTERS:
+                raise self._too_long(question, f"{len(question):,} characters")
+        tokens = self.split(list(questions)) if questions else []
         for question, ids in zip(questions, tokens, strict=True):
-            if not 0 < len(ids) <= limit:
-                raise UserError(
-                    f"The question {question[:60]!r} has {len(ids)} tokens, "
-                    f"and the limits are 1 and {limit}."
-                )
+            if len(ids) > self.max_tokens:
+                raise self._too_long(question, f"{len(ids)} tokens")
         return tokens
 
-    @torch.no_grad()
-    def __call__(self, questions: Sequence[str]) -> Tensor:
-        """(questions, dim), float32, on the CPU."""
-        tokens = self.tokenize(questions)
-        by_length: dict[int, list[int]] = {}  # Batches of one length need no padding.
-        for row, ids in enumerate(tokens):
-            by_length.setdefault(len(ids), []).append(row)
-        vectors = torch.empty(len(tokens), self._model.config.hidden_size)
-        with progress_bar() as bar:
-            task = bar.add_task("questions", total=len(tokens))
-            for group in by_length.values():
-                for start in range(0, len(group), BATCH):
-                    rows = group[start : start + BATCH]
-                    batch = torch.tensor([tokens[row] for row in rows], device=self._device)
-                    output = self._model(input_ids=batch, attention_mask=torch.ones_like(batch))
-                    vectors[rows] = output.last_hidden_state.mean(1).cpu()
-                    bar.advance(task, len(rows))
-        return vectors
+    def check(self, questions: Iterable[str]) -> None:
+        """Refuse now what `tokenize` would refuse later. A short question cannot be too long."""
+        self.tokenize([text for text in questions if len(text.encode()) > self.max_tokens // 2])
+
+    def _too_long(self, question: str, length: str) -> UserError:
+        return UserError(
+            f"The question {question[:60]!r} is too long: it has {length}, and the limit is "
+            f"{self.max_tokens} tokens."
+        )
+
+
+def build_encoder(name: str, gru_size: int, questions: Sequence[str]) -> TextEncoder:
+    """The encoder that --text-encoder names. A GRU takes its words from the questions."""
+    from vqa.text import skip_thought, transformer
+
+    if name == "gru":
+        return skip_thought.from_scratch(questions, gru_size)
+    if any(Path(name, file).exists() for file in (skip_thought.TABLE, skip_thought.WEIGHTS)):
+        return skip_thought.from_folder(Path(name), questions)
+    if name == "skip-thought":
+        raise UserError(
+            "Pass --text-encoder FOLDER, with skip-thought's dictionary.txt, utable.npy and "
+            "uni_skip.npz in it, or --text-encoder gru to train the same network from scratch."
+        )
+    return transformer.TransformerEncoder(name)

@@ -1,63 +1,78 @@
-"""The training split, divided into what is fitted and what is held out."""
+"""The training questions, divided into what is fitted and what is held out."""
 
-from collections.abc import Sequence
+import copy
 from dataclasses import dataclass
 from typing import Self
 
 import torch
+from torch import Tensor
 
-from vqa.data.bank import mean_region
-from vqa.data.records import Question
+from vqa.data import bank
+from vqa.data.prepared import PreparedSet
 from vqa.data.splits import set_aside
-from vqa.data.store import FeatureStore
 from vqa.errors import UserError
-from vqa.examples import Examples
+from vqa.examples import Examples, distinct
 from vqa.fusions import FusionFactory
 from vqa.model import AnswerModel
-from vqa.text.encoder import TextEncoder
-from vqa.training.settings import ModelSettings
+from vqa.network import Network
+from vqa.text.encoder import TextEncoder, build_encoder
+from vqa.training.order import shuffled
+from vqa.training.settings import STREAMED_GROUP, ModelSettings, TrainSettings
 from vqa.vocabulary import frequent_answers
+
+STATISTICS_SAMPLE = 1024
 
 
 @dataclass(frozen=True)
 class Corpus:
     train: Examples
+    """In the order of the first epoch, which then meets new questions block by block."""
     heldout: Examples
+    encoder: TextEncoder
+    region_mean: Tensor
+    group: int
 
     @classmethod
     def build(
-        cls,
-        questions: Sequence[Question],
-        store: FeatureStore,
-        encoder: TextEncoder,
-        vocabulary_size: int,
-        heldout_share: float,
-        device: torch.device,
+        cls, data: PreparedSet, settings: TrainSettings, model: ModelSettings, device: torch.device
     ) -> Self:
-        aside = set_aside((question.image for question in questions), heldout_share)
-        if not aside:
+        questions = [q for split in dict.fromkeys(settings.train_on) for q in data.answered(split)]
+        images = {question.image for question in questions}
+        if not (aside := set_aside(images, settings.heldout)):
             raise UserError("Training needs at least two images, so that one can be held out.")
         fitted = [question for question in questions if question.image not in aside]
         held = [question for question in questions if question.image in aside]
-        answers = frequent_answers(fitted, vocabulary_size)
-        mean = mean_region(store, sorted({question.image for question in fitted})).to(device)
-        train, heldout = (Examples(part, answers, encoder, store, mean) for part in (fitted, held))
+        answers = frequent_answers(fitted, model.answers)
+        images -= aside
+        small = data.store.bytes_of(images) <= bank.CPU_BUDGET_BYTES
+        group = settings.group or (1 if small else STREAMED_GROUP)
+        order = shuffled(distinct([question.image for question in fitted])[1], group, 0)
+        fitted = [fitted[row] for row in order.tolist()]
+        torch.manual_seed(settings.seed)
+        texts = [question.text for question in fitted]
+        encoder = build_encoder(model.text_encoder, model.gru_size, texts).to(device)
+        train, heldout = (Examples(q, answers, encoder, data.store, device) for q in (fitted, held))
         if not len(heldout.answerable):
             raise UserError(
                 f"None of the {len(held)} held-out questions has an answer that occurs in the "
                 "rest, so models cannot be compared. Add questions, or raise --heldout."
             )
-        return cls(train, heldout)
+        return cls(train, heldout, encoder, bank.mean_region(data.store, sorted(images)), group)
 
-    def new_model(self, settings: ModelSettings, fusion: FusionFactory, seed: int) -> AnswerModel:
+    def new_network(
+        self, settings: TrainSettings, model_settings: ModelSettings, fusion: FusionFactory
+    ) -> Network:
         """A fresh model that knows the statistics of the fitted questions."""
-        torch.manual_seed(seed)
-        vectors, region_mean = self.train.vectors, self.train.regions.mean
-        answers = len(self.train.answers)
-        model = AnswerModel(vectors.shape[1], len(region_mean), answers, settings, fusion)
+        vectors = self.train.vectors[torch.arange(min(STATISTICS_SAMPLE, len(self.train.texts)))]
         std, mean = torch.std_mean(vectors, dim=0, correction=0)
+        torch.manual_seed(settings.seed)
+        sizes = self.encoder.dim, len(self.region_mean), len(self.train.answers)
+        model = AnswerModel(*sizes, model_settings, fusion)
         model.question_mean.copy_(mean)
         model.question_std.copy_(std.where(std > 1e-5, 1.0))
-        model.region_mean.copy_(region_mean)
+        model.region_mean.copy_(self.region_mean)
         model.log_prior.copy_(self.train.log_prior())
-        return model.to(self.train.device)
+        encoder = copy.deepcopy(self.encoder) if settings.text_lr else None
+        for parameter in encoder.tunable().values() if encoder else ():
+            parameter.requires_grad_()
+        return Network(model, encoder).to(self.train.device)

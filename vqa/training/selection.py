@@ -1,72 +1,80 @@
-"""Which strengths to train, and which model to keep. Both see held-out figures only."""
+"""Which strengths to train and for how long, and which model to keep, by held-out figures."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
-from vqa.training.loop import Epoch
+from vqa.training.history import Candidate, Epoch, best_epoch
 from vqa.training.settings import TrainSettings
 
-AUTO_START, AUTO_STEPS = 1e-3, 5
+USUAL_STRENGTH = {"reweighted": 1e-3, "group-lasso": 2e-3, "hirls": 4e-3}
+AUTO_DOUBLINGS = 5
 CLEAR_GAP = {"loss": 0.02, "accuracy": 1.0}
-
-
-@dataclass(frozen=True)
-class Candidate:
-    reg: float
-    start_size: int
-    """Fusion parameters before pruning."""
-    best: Epoch
-    """The epoch whose weights were kept."""
-    history: list[Epoch]
-
-    @property
-    def name(self) -> str:
-        return f"reg-{self.reg!r}"
-
-    def summary(self) -> dict[str, Any]:
-        return {
-            "reg": self.reg,
-            "heldout_loss": self.best.heldout_loss,
-            "heldout_accuracy": self.best.heldout_accuracy,
-            "fusion_params": self.best.fusion_params,
-            "columns": sum(map(sum, self.best.ranks.values())),
-            "epoch": self.best.epoch,
-            "train_seconds": self.history[-1].seconds,
-        }
 
 
 def select(candidates: Sequence[Candidate], settings: TrainSettings) -> Candidate:
     """The best by `settings.select`, or the smallest within `settings.tolerance` of it."""
-    gaps = _gaps(candidates, settings)
-    close = [n for n, gap in enumerate(gaps) if gap <= settings.tolerance + 1e-9]
-    return candidates[min(close, key=lambda n: (candidates[n].best.fusion_params, gaps[n]))]
+    close = [c for c in candidates if _gap(c, candidates, settings) <= settings.tolerance + 1e-9]
+    return min(close, key=lambda c: (c.best.fusion_params, _figure(c.best, settings)))
 
 
-def strengths(finished: Sequence[Candidate], settings: TrainSettings) -> Iterator[float]:
-    """The strengths to train. The caller adds each result to `finished` before asking again.
+def strengths(trained: Sequence[Candidate], settings: TrainSettings) -> Iterator[float]:
+    """The strengths to train. The caller adds each result to `trained` before asking again.
 
-    "auto" doubles the strength until a model is clearly worse than the best, as stronger runs are
-    the cheaper ones. If the first stays the best, it then halves that while this helps.
+    From the one nearest to the penalty's usual strength, the walk goes up and then down. In each
+    direction it ends at a model that is clearly worse than the best.
     """
-    if settings.reg != ("auto",):
-        yield from dict.fromkeys(map(float, settings.reg))
+    usual = USUAL_STRENGTH[settings.penalty]
+    if settings.reg == ("auto",):
+        ladder = [usual * 2.0**n for n in range(-AUTO_DOUBLINGS, AUTO_DOUBLINGS + 1)]
+    else:
+        ladder = sorted(set(map(float, settings.reg)))
+    if settings.exhaustive:
+        yield from ladder
         return
-    for step in range(AUTO_STEPS + 1):
-        yield AUTO_START * 2**step
-        if _gaps(finished, settings)[-1] > settings.tolerance + CLEAR_GAP[settings.select]:
+
+    def lost(reg: float) -> bool:
+        [candidate] = (c for c in trained if c.reg == reg)
+        return candidate.finished and _gap(candidate, trained, settings) > _margin(settings)
+
+    start = min(range(len(ladder)), key=lambda n: abs(math.log((ladder[n] + 1e-30) / usual)))
+    for reg in ladder[start:]:
+        yield reg
+        if lost(reg):
             break
-    for step in range(1, AUTO_STEPS + 1):
-        weakest = 0 if step == 1 else -1
-        if _gaps(finished, settings)[weakest] > 0:
+    for step in range(start, 0, -1):
+        if lost(ladder[step]):
             break
-        yield AUTO_START / 2**step
+        yield ladder[step - 1]
 
 
-def _gaps(candidates: Sequence[Candidate], settings: TrainSettings) -> list[float]:
-    """How far each candidate is behind the best."""
-    figures = [
-        c.best.heldout_loss if settings.select == "loss" else -c.best.heldout_accuracy
-        for c in candidates
-    ]
-    return [figure - min(figures) for figure in figures]
+def overtaken_by(
+    history: list[Epoch], trained: Sequence[Candidate], settings: TrainSettings
+) -> Candidate | None:
+    """A candidate that was clearly ahead at the same epoch, if this one has stopped improving.
+
+    Only the refit counts, as a strong penalty looks worst just before it.
+    """
+    if settings.exhaustive or len(history) < 2 or history[-1].phase != "refit":
+        return None
+    if _figure(history[-1], settings) < _figure(history[-2], settings):
+        return None
+    limit = _figure(best_epoch(history), settings) - _margin(settings)
+    rivals = ((c, best_epoch(c.history[: len(history)])) for c in trained if c.finished)
+    return next((c for c, epoch in rivals if _figure(epoch, settings) < limit), None)
+
+
+def _figure(epoch: Epoch, settings: TrainSettings) -> float:
+    """Lower is better."""
+    return -epoch.heldout_accuracy if settings.select == "accuracy" else epoch.heldout_loss
+
+
+def _margin(settings: TrainSettings) -> float:
+    return settings.tolerance + CLEAR_GAP["accuracy" if settings.select == "accuracy" else "loss"]
+
+
+def _gap(candidate: Candidate, among: Sequence[Candidate], settings: TrainSettings) -> float:
+    """How far a candidate is behind the best."""
+    if not candidate.finished:
+        return math.inf
+    best = min(_figure(c.best, settings) for c in among if c.finished)
+    return _figure(candidate.best, settings) - best

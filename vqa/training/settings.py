@@ -1,25 +1,24 @@
 """The settings of a training run. Importing this module does not import torch."""
 
 import math
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Literal
-
-import msgspec
+from dataclasses import dataclass
+from typing import Literal
 
 from vqa.errors import UserError, require_positive
-from vqa.files import read_text
 from vqa.options import Device, Precision
 
 DEFAULT_EPOCHS = 12
 MIN_DEFAULT_STEPS = 300
-STARTER_DEFAULTS = {"dropout": 0.1}  # Its 38,575 questions on drawn shapes do not overfit.
+STREAMED_GROUP = 8
+Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "aim", "clearml"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """A Hugging Face text model, by name or as a folder. It stays frozen."""
+    """A Hugging Face model or its folder, a folder of skip-thought files, or gru (untrained)."""
+    gru_size: int = 2400
+    """With --text-encoder gru: the size of its state."""
     answers: int = 3000
     """The number of most frequent answers to choose among."""
     fusion: Literal["btd", "block"] = "btd"
@@ -32,6 +31,8 @@ class ModelSettings:
     """The rank of every block at the start."""
     glimpses: int = 2
     """Attention maps over the regions."""
+    normalize_attention: bool = False
+    """Normalise the attention layer as the classifier is, which is slower."""
     hidden_dim: int = 512
     """Size of the projected question."""
     dropout: float = 0.3
@@ -44,6 +45,7 @@ class ModelSettings:
     def __post_init__(self) -> None:
         require_positive(
             answers=self.answers,
+            gru_size=self.gru_size,
             blocks=self.blocks,
             attention_blocks=self.attention_blocks,
             rank=self.rank,
@@ -64,8 +66,10 @@ class ModelSettings:
 class TrainSettings:
     reg: tuple[float | Literal["auto"], ...] = (1e-3,)
     """Penalty strengths, or auto. Each trains one model, and the best on held-out data is kept."""
-    select: Literal["loss", "accuracy"] = "loss"
-    """The held-out figure that decides between strengths."""
+    select: Literal["loss", "accuracy", "round"] = "loss"
+    """The held-out figure that decides. round trains one model, and decides every few steps."""
+    exhaustive: bool = False
+    """Train every strength to its end, clear losers too."""
     tolerance: float = 0.0
     """Keep the smallest model that is within this much of the best figure."""
     penalty: Literal["reweighted", "group-lasso", "hirls"] = "reweighted"
@@ -76,6 +80,12 @@ class TrainSettings:
     """Questions in each step."""
     lr: float = 2e-3
     """Adam's highest learning rate."""
+    text_lr: float = 0.0
+    """That of the text encoder. 0 keeps it frozen, so each distinct question is encoded once."""
+    group: int | None = None
+    """Questions of one image that stay together. Default: 1, or 8 if features exceed 1.5 GiB."""
+    train_on: tuple[str, ...] = ("train",)
+    """The splits to train on. For a leaderboard entry: train val."""
     patience: int = 3
     """Stop after this many refit epochs without a lower held-out loss."""
     heldout: float = 0.1
@@ -86,40 +96,46 @@ class TrainSettings:
     """Where to train; auto takes CUDA if there is one."""
     precision: Precision = "auto"
     """auto is bf16 where the hardware has it."""
+    accumulate: int = 1
+    """Pass each batch in this many parts, to save memory."""
+    compile: bool = False
+    """Compile the answer model with torch.compile, again after each change of shapes."""
+    checkpoint_seconds: float = 120.0
+    """Time between checkpoints."""
+    track: tuple[Tracker, ...] = ()
+    """Also send the metrics of each epoch to these trackers."""
 
     def __post_init__(self) -> None:
         require_positive(
-            epochs=self.epochs, batch_size=self.batch_size, lr=self.lr, patience=self.patience
+            epochs=self.epochs,
+            batch_size=self.batch_size,
+            lr=self.lr,
+            patience=self.patience,
+            group=self.group,
+            accumulate=self.accumulate,
         )
         numbers = all(not isinstance(value, str) and 0 <= value < math.inf for value in self.reg)
         if not (self.reg and numbers) and self.reg != ("auto",):
             raise UserError("--reg takes either auto, or numbers of at least 0 such as 1e-3.")
-        if not 0 <= self.tolerance < math.inf:
-            raise UserError(f"--tolerance must be at least 0, not {self.tolerance}.")
+        if self.select == "round" and (self.reg == ("auto",) or len(set(self.reg)) < 2):
+            raise UserError("--select round needs two or more strengths in --reg.")
+        for name in ("tolerance", "text_lr", "checkpoint_seconds"):
+            if not 0 <= (value := getattr(self, name)) < math.inf:
+                raise UserError(f"--{name.replace('_', '-')} must be at least 0, not {value}.")
+        if not self.train_on:
+            raise UserError("--train-on needs a split, such as train.")
+        if self.accumulate > self.batch_size:
+            raise UserError("--accumulate cannot exceed --batch-size.")
         if not 0 < self.heldout < 1:
             raise UserError(f"--heldout must lie between 0 and 1, not {self.heldout}.")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be at least 0 and below 2**63, not {self.seed}.")
 
+    @property
+    def part_size(self) -> int:
+        """The most questions in one forward pass."""
+        return math.ceil(self.batch_size / self.accumulate)
+
     def epochs_for(self, questions: int) -> int:
         steps_per_epoch = math.ceil(questions / self.batch_size)
         return self.epochs or max(DEFAULT_EPOCHS, math.ceil(MIN_DEFAULT_STEPS / steps_per_epoch))
-
-
-def write_settings(path: Path, data: Path, settings: TrainSettings, model: ModelSettings) -> None:
-    """A file for `vqa train --config`."""
-    values = {"data": str(data.resolve()), **asdict(settings), **asdict(model)}
-    flags = {name.replace("_", "-"): value for name, value in values.items() if value is not None}
-    path.write_bytes(msgspec.toml.encode(flags))
-
-
-def read_settings(path: Path) -> dict[str, Any]:
-    """The values in a TOML file by the names of their flags. Paths in it start at the file."""
-    try:
-        values = msgspec.toml.decode(read_text(path))
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise UserError(f"--config {path} is not a TOML file: {error}") from error
-    flags = {name.lower().replace("_", "-"): value for name, value in values.items()}
-    for name in {"data", "out"} & flags.keys():
-        flags[name] = str(path.parent / str(flags[name]))
-    return flags

@@ -1,110 +1,118 @@
-"""One model for each penalty strength, and the run folder that holds them."""
+"""One model for each penalty strength, with checkpoints on the way."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from vqa.console import say
-from vqa.data.prepared import PreparedSet
-from vqa.device import choose_device, choose_precision
-from vqa.files import write_json
-from vqa.fusions import FusionFactory, builtin_fusion
-from vqa.model import AnswerModel
-from vqa.report import write_report
-from vqa.run import RUN, Run, RunManifest
-from vqa.text.encoder import TextEncoder
+from fusion import LayerCollapseWarning, RoundPruner
+from vqa.console import progress_bar, say
+from vqa.errors import Interrupted
+from vqa.network import Network
+from vqa.training.checkpoint import Progress, deferred_signals
+from vqa.training.cluster import Cluster
 from vqa.training.corpus import Corpus
-from vqa.training.loop import fit
-from vqa.training.selection import Candidate, select, strengths
-from vqa.training.settings import ModelSettings, TrainSettings, write_settings
+from vqa.training.history import Candidate
+from vqa.training.loop import Diverged, Trial
+from vqa.training.selection import overtaken_by, strengths
+from vqa.training.settings import TrainSettings
+
+SAVE = 1  # A request for a checkpoint. Higher ones are the numbers of signals.
 
 
-def train(
-    data: Path,
-    out: Path,
-    settings: TrainSettings | None = None,
-    model_settings: ModelSettings | None = None,
-    *,
-    fusion: FusionFactory = builtin_fusion,
-    overwrite: bool = False,
-) -> dict[str, Any]:
-    """Train on the prepared set `data`, write the run folder `out`, and return its summary."""
-    settings, model_settings = settings or TrainSettings(), model_settings or ModelSettings()
-    prepared, device = PreparedSet.open(data), choose_device(settings.device)
-    questions, split = prepared.answered("train"), prepared.reported_split
-    with RUN.create(out, overwrite) as folder, prepared.store() as store:
-        encoder = TextEncoder(model_settings.text_encoder, device)
-        if split:  # A fault in it must show now, not after training.
-            encoder.tokenize(list({question.text for question in prepared.splits[split]}))
-        corpus = Corpus.build(
-            questions, store, encoder, model_settings.answers, settings.heldout, device
-        )
-        say(
-            f"Training on {len(corpus.train.answerable):,} questions with "
-            f"{len(corpus.train.answers):,} answers, on {device}; "
-            f"{len(corpus.heldout.questions):,} questions are held out."
-        )
-        model_settings = replace(model_settings, text_encoder=encoder.identity.name)
-        settings = replace(
-            settings,
-            epochs=settings.epochs_for(len(corpus.train.answerable)),
-            precision=choose_precision(device, settings.precision),
-        )
-        write_settings(folder / "settings.toml", data, settings, model_settings)
-        manifest = RunManifest(
-            data=str(data.resolve()),
-            extractor=prepared.extractor,
-            encoder=encoder.identity,
-            question_dim=corpus.train.vectors.shape[1],
-            region_dim=store.dim,
-            model=model_settings,
-            custom_fusion=fusion is not builtin_fusion,
-            answers=list(corpus.train.answers),
-        )
-        candidates, runs = [], {}
-        for candidate, model in _sweep(corpus, settings, model_settings, fusion):
-            candidates.append(candidate)
-            runs[candidate.name] = Run(manifest, model, encoder)
-            runs[candidate.name].save(folder / "candidates" / candidate.name)
-        del corpus  # Its features make room for those of the reported split.
-        chosen = select(candidates, settings)
-        run = runs[chosen.name]
-        run.save(folder)
-        scores, loss = run.evaluate(prepared, split) if split else (None, None)
-        summary = {
-            "accuracy": scores and scores.overall,
-            "loss": loss,
-            "split": split,
-            "metric": scores and scores.metric,
-            "extractor": str(prepared.extractor),
-            **chosen.summary(),
-            "fusion_params_start": chosen.start_size,
-            "total_params": sum(parameter.numel() for parameter in run.model.parameters()),
-            "candidates": [candidate.summary() for candidate in candidates],
-            "ranks": run.model.ranks,
-        }
-        write_json(folder / "summary.json", summary)
-        histories = [{"reg": c.reg, "epochs": list(map(asdict, c.history))} for c in candidates]
-        write_json(folder / "history.json", histories)
-        write_report(folder / "report.html", summary, candidates, chosen, scores)
-    return summary
+@dataclass
+class Sweep:
+    corpus: Corpus
+    settings: TrainSettings
+    cluster: Cluster
+    new_network: Callable[[], Network]
+    keep: Callable[[Candidate, Network], None]
+    """Gets each candidate that has weights, in the first process."""
+    folder: Path
+    """Where checkpoints go."""
+    progress: Progress = field(default_factory=Progress)
 
+    def run(self) -> list[Candidate]:
+        """Train the candidates that `progress` lacks, and return all."""
+        trained: list[Candidate] = []
+        self._save()
+        with deferred_signals() as self._signals:
+            for options in self._plan(trained):
+                if len(trained) == len(self.progress.candidates):
+                    self.progress.candidates.append(self._train(options))
+                    self.progress.trial = None
+                    self._save()
+                trained.append(self.progress.candidates[len(trained)])
+                if trained[-1].history and not trained[-1].best.ranks:
+                    break
+        return trained
 
-def _sweep(
-    corpus: Corpus, settings: TrainSettings, model_settings: ModelSettings, fusion: FusionFactory
-) -> Iterator[tuple[Candidate, AnswerModel]]:
-    finished: list[Candidate] = []
-    for reg in strengths(finished, settings):
-        model = corpus.new_model(model_settings, fusion, settings.seed)
-        start_size = model.fusion_params
-        if not model.ranks:
+    def _plan(self, trained: list[Candidate]) -> Iterator[tuple[float, ...]]:
+        if self.settings.select == "round":
+            return iter([tuple(sorted(set(map(float, self.settings.reg))))])
+        return ((reg,) for reg in strengths(trained, self.settings))
+
+    def _train(self, options: tuple[float, ...]) -> Candidate:
+        network, settings = self.new_network(), self.settings
+        start_size, planned = network.model.fusion_params, options[0]
+        if not network.model.ranks:
             say("This fusion has nothing to prune, so one model is trained, without a penalty.")
-            reg = 0.0
-        say(f"--reg {reg:g}, from {start_size:,} fusion parameters")
-        best, history = fit(model, corpus.train, corpus.heldout, reg, settings)
-        model.zero_grad()
-        finished.append(Candidate(reg, start_size, best, history))
-        yield finished[-1], model
-        if not model.ranks:
-            return
+            options = (0.0,)
+        label = " ".join(f"{reg:g}" for reg in options)
+        say(f"--reg {label}, from {start_size:,} fusion parameters")
+        trial = Trial(network, options, self.corpus, settings, self.cluster)
+        if self.progress.trial:
+            trial.load_state_dict(self.progress.trial)
+            say(f"Resuming after step {trial.pruner.steps:,}.")
+        stopped = None
+        try:
+            while not (trial.finished or stopped):
+                self._epoch(trial, f"reg {label}")
+                rival = overtaken_by(trial.history, self.progress.candidates, settings)
+                if rival and not trial.finished:
+                    stopped = f"it is clearly behind --reg {rival.reg:g}"
+        except Diverged as error:
+            stopped = str(error)
+        if stopped:
+            say(f"--reg {label} ends here, as {stopped}.")
+        rounds = trial.pruner.chosen if isinstance(trial.pruner, RoundPruner) else []
+        finished = any(epoch.phase == "refit" for epoch in trial.history)
+        reg = statistics.mode(rounds) if rounds else options[0] if finished else planned
+        candidate = Candidate(reg, start_size, trial.history, stopped, finished, rounds)
+        if trial.best_state and self.cluster.is_first:
+            network.load_state_dict(trial.best_state)
+            self.keep(candidate, network)
+        return candidate
+
+    def _epoch(self, trial: Trial, label: str) -> None:
+        with progress_bar() as bar, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", LayerCollapseWarning)
+            title = f"epoch {len(trial.history) + 1}/{trial.epochs}"
+            task = bar.add_task(title, total=trial.steps_per_epoch)
+            for _ in trial.train_epoch():
+                bar.update(task, completed=(trial.pruner.steps - 1) % trial.steps_per_epoch + 1)
+                self._attend(trial)
+        for warning in caught:
+            say(f"Warning: {warning.message}")
+        epoch = trial.end_epoch()
+        say(str(epoch))
+        # Some trackers drop a step that goes back, so the epochs of all candidates count on.
+        step = epoch.epoch + sum(len(candidate.history) for candidate in self.progress.candidates)
+        self.cluster.log({f"{label}/{k}": v for k, v in epoch.metrics().items()}, step)
+
+    def _attend(self, trial: Trial) -> None:
+        """Save if it is time or a signal came, and stop after a signal."""
+        due = time.monotonic() - self._saved >= self.settings.checkpoint_seconds
+        if request := self.cluster.agree(max([SAVE * due, *self._signals]), trial.pruner.steps):
+            trial.check()
+            self.progress.trial = trial.state_dict()
+            self._save()
+            if request != SAVE:
+                raise Interrupted(request)
+
+    def _save(self) -> None:
+        if self.cluster.is_first:
+            self.progress.save(self.folder)
+        self._saved = time.monotonic()

@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from conftest import QUESTIONS, Trap
+from torch.testing import assert_close
+
+from vqa.errors import UserError
+from vqa.run import Run
+from vqa.text.encoder import build_encoder
+
+WORDS = ["<eos>", "UNK", "what", "odd\u2028word", "color", "is", "square", "background", "its"]
+
+
+def test_questions_are_mean_pooled_whatever_their_company(text_model):
+    from transformers import AutoModel, AutoTokenizer
+
+    texts = ["what color is the square", "what", "the background", "is"]
+    model, tokenizer = (kind.from_pretrained(text_model) for kind in (AutoModel, AutoTokenizer))
+    states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in texts]
+    encoder = build_encoder(str(text_model), 0, [])
+    assert_close(encoder(encoder.tokenize(texts)), torch.cat([state.mean(1) for state in states]))
+    with pytest.raises(UserError, match="302 tokens"):
+        encoder.check(["what " * 300])
+
+
+def python2_table(path, rows):
+    """An array of arrays as Python 2 pickled it: byte strings are str, and NumPy has no _core."""
+
+    def array(shape, code, data):
+        dims = b"".join(b"K" + bytes([size]) for size in shape)
+        kind = b"cnumpy\ndtype\nU\x02" + code + b"K\x00K\x01\x87R(K\x03U\x01<NNNJ\xff\xff\xff\xffJ"
+        start = b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85U\x01b\x87R"
+        return (
+            start + b"(K\x01(" + dims + b"t" + kind + b"\xff\xff\xff\xffK\x00tb\x89" + data + b"tb"
+        )
+
+    items = (array(r.shape, b"f4", b"U" + bytes([r.nbytes]) + r.tobytes()) for r in rows)
+    with path.open("wb") as file:
+        header = {"descr": "|O", "fortran_order": False, "shape": (len(rows),)}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(b"\x80\x02" + array((len(rows),), b"O8", b"](" + b"".join(items) + b"e") + b".")
+
+
+@pytest.fixture
+def skip_thought(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
+    random, folder = np.random.default_rng(0), tmp_path / "skip"
+    folder.mkdir()
+    table = random.normal(size=(len(WORDS), 5)).astype("<f4")
+    shapes = {"W": (5, 14), "U": (7, 14), "b": (14,), "Wx": (5, 7), "Ux": (7, 7), "bx": (7,)}
+    weights = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+    (folder / "dictionary.txt").write_bytes("".join(f"{word}\n" for word in WORDS).encode())
+    python2_table(folder / "utable.npy", [r[None] if n % 2 else r for n, r in enumerate(table)])
+    np.savez(folder / "uni_skip.npz", **{f"encoder_{k}": v for k, v in weights.items()})
+    return folder, table, weights
+
+
+def test_skip_thought_equals_its_equations(skip_thought, capsys):
+    folder, table, p = skip_thought
+
+    def direct(words):
+        h = np.zeros(7)
+        for x in table[[WORDS.index(word) for word in words.split()]]:
+            r, u = np.split(1 / (1 + np.exp(-(x @ p["W"] + p["b"] + h @ p["U"]))), 2)
+            h = u * h + (1 - u) * np.tanh(x @ p["Wx"] + p["bx"] + r * (h @ p["Ux"]))
+        return h
+
+    cases = {"Is?": "is", "What color/square is-it's zebra?": "what color square is its UNK"}
+    for _ in range(2):
+        encoder = build_encoder(str(folder), 0, list(cases))
+        found = encoder(encoder.tokenize(list(cases))).numpy()
+        np.testing.assert_allclose(found, [direct(words) for words in cases.values()], atol=1e-5)
+    assert capsys.readouterr().err.count("Converting") == 1
+
+
+def test_a_skip_thought_table_cannot_run_code(skip_thought, tmp_path):
+    folder, *_ = skip_thought
+    np.save(folder / "utable.npy", np.array([Trap(tmp_path / "ran")], dtype=object))
+    with pytest.raises(UserError, match="plain data"):
+        build_encoder(str(folder), 0, ["what"])
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("source", ["files", "scratch"])
+def test_the_paper_preset_prunes_and_its_run_stands_alone(
+    cli, train_command, skip_thought, tmp_path, source, device
+):
+    command = [*train_command[:3], *train_command[5:], "--preset", "paper", "--device", device.type]
+    command += ["--out", tmp_path / "run"]
+    assert "--text-encoder FOLDER" in cli(*command)[2]
+    encoder = skip_thought[0] if source == "files" else "gru"
+    flags = ["--gru-size", 8, "--reg", 0.1, 0.2, "--epochs", 40, "--batch-size", 16, "--lr", 0.01]
+    assert cli(*command, "--text-encoder", encoder, *flags)[0] == 0
+    shutil.rmtree(skip_thought[0])
+    summary = json.loads((tmp_path / "run" / "summary.json").read_text())
+    assert summary["accuracy"] > 90 and summary["columns"] < 70
+    [history] = json.loads((tmp_path / "run" / "history.json").read_text())
+    assert len(history["rounds"]) > 20 and set(history["rounds"]) <= {0.1, 0.2}
+    assert (
+        json.loads(cli("evaluate", tmp_path / "run", "--json")[1])["overall"] == summary["accuracy"]
+    )
+
+
+def test_a_tuned_encoder_is_stored_with_the_run(cli, train_command, text_model, tmp_path, device):
+    flags = ["--preset", "vqa2", "--reg", 0.01, "--text-lr", 0.01, "--device", device.type]
+    assert cli(*train_command, *flags, "--epochs", 5, "--out", tmp_path)[0] == 0
+    tuned, original = Run.load(tmp_path).encoder, build_encoder(str(text_model), 0, [])
+    tokens = original.tokenize(QUESTIONS)
+    assert not torch.allclose(tuned(tokens), original(tokens), atol=0.01)
+    expected = json.loads((tmp_path / "summary.json").read_text())["accuracy"]
+    assert json.loads(cli("evaluate", tmp_path, "--json")[1])["overall"] == expected

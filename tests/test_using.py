@@ -1,0 +1,181 @@
+"""Ask, predict, evaluate, export and the demo."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from vqa import Answerer
+from vqa.accuracy.interval import interval
+from vqa.answering import Answer
+from vqa.data.prepared import PreparedSet
+from vqa.picture import attention_picture
+from vqa.regions.base import Regions
+from vqa.run import Run
+
+SQUARE = "what color is the square"
+MARKUP = "<img src=x onerror=document.title='ran'><b>bold</b>"
+
+
+@pytest.fixture
+def copied(run_folder, tmp_path):
+    """A run folder whose data set is gone."""
+    folder = shutil.copytree(run_folder, tmp_path / "run")
+    manifest = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps({**manifest, "data": str(tmp_path / "gone")}))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["reg-0.03", "reg-3.0"])
+def test_ask_predict_and_evaluate_agree(cli, run_folder, prepared, table, tmp_path, name, device):
+    run, flags = run_folder / "candidates" / name, ["--device", device.type]
+    questions = PreparedSet.open(prepared).splits["test"]
+    asked = Answerer(run, device.type).ask_many((table.parent / q.image, q.text) for q in questions)
+    assert cli("predict", run, "--out", tmp_path / "r.json", *flags)[0] == 0
+    expected = [
+        {"question_id": q.id, "answer": a.answer} for q, a in zip(questions, asked, strict=True)
+    ]
+    assert json.loads((tmp_path / "r.json").read_text()) == expected
+    right = np.mean([a.answer in q.answers for q, a in zip(questions, asked, strict=True)])
+    scores = json.loads(cli("evaluate", run, "--json", *flags)[1])
+    assert scores["overall"] == round(100 * right, 2)
+    assert scores["interval"][0] <= scores["overall"] <= scores["interval"][1]
+
+
+def test_a_run_answers_without_its_data_set(cli, copied, table, tmp_path):
+    picture = tmp_path / "look.png"
+    status, out, _ = cli(
+        "ask", copied, table.parent / "0.png", SQUARE, "--json", "--attention", picture
+    )
+    answer = json.loads(out)
+    assert status == 0 and answer["answer"] == "red" and len(answer["top"]) == 5
+    assert 0.9 < sum(item["probability"] for item in answer["top"]) <= 1.0001
+    assert Image.open(picture).size == (968, 480)
+    assert "Pass --data" in cli("evaluate", copied)[2]
+
+
+def test_a_photo_is_extracted_once_and_a_changed_one_again(
+    run_folder, table, tmp_path, monkeypatch
+):
+    answerer, seen = Answerer(run_folder), []
+    run = answerer.extractor.run
+    monkeypatch.setattr(answerer.extractor, "run", lambda batch: seen.extend(batch) or run(batch))
+    photo = shutil.copy(table.parent / "0.png", tmp_path / "photo.png")
+    answers = answerer.ask_many(
+        [(photo, SQUARE), (Image.open(photo), "what color is the background")]
+    )
+    assert [a.answer for a in (*answers, answerer.ask(photo, SQUARE))] == ["red", "black", "red"]
+    assert len(seen) == 1
+    shutil.copy(table.parent / "71.png", photo)
+    assert answerer.ask(photo, SQUARE).answer == "yellow"
+
+
+def test_the_picture_is_bright_where_the_model_looked():
+    regions = Regions(np.zeros((2, 1)), np.array([[0, 0, 5, 10], [5, 0, 10, 10]]), (10, 10))
+    answer = Answer("q", [("a", 1.0)], np.array([[0.0, 1.0]]), regions)
+    picture = attention_picture(answer, Image.new("RGB", (10, 10), (200, 200, 200)))
+    assert [picture.getpixel((x, 240))[0] for x in (120, 360)] == [50, 200]
+
+
+@pytest.mark.parametrize(
+    ("image", "question", "message"),
+    [
+        ("0.png", " ", "question is empty"),
+        ("0.png", "what " * 300, "too long"),
+        ("0.png", "a" * 100_000, "too long"),
+        ("questions.csv", SQUARE, "is not an image"),
+        ("gone.png", SQUARE, "No such file"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_question_or_photo_gives_one_message(
+    cli, run_folder, table, image, question, message
+):
+    status, out, error = cli("ask", run_folder, table.parent / image, question)
+    assert status == 1 and not out and message in error and len(error.splitlines()) == 1
+
+
+def test_a_changed_extractor_is_refused(cli, copied, table):
+    manifest = json.loads((copied / "run.json").read_text())
+    manifest["extractor"]["weights"] = "0" * 64
+    (copied / "run.json").write_text(json.dumps(manifest))
+    status, _, error = cli("ask", copied, table.parent / "0.png", SQUARE)
+    assert status == 1 and "The extractor was" in error
+
+
+def test_the_interval_counts_images_and_not_questions():
+    scores = np.random.default_rng(0).integers(2, size=400) * 100.0
+    low, high = interval(scores.repeat(9), np.arange(400).repeat(9).astype(str))
+    assert high - low == pytest.approx(2 * 1.96 * scores.std() / 20, rel=0.1)
+
+
+def test_two_runs_are_compared_in_pairs(cli, run_folder):
+    def against(other):
+        scores = json.loads(cli("evaluate", run_folder, "--against", other, "--json")[1])
+        return scores["overall"], scores["against"]
+
+    assert against(run_folder)[1]["interval"] == [0, 0]
+    ours, weak = against(run_folder / "candidates" / "reg-3.0")
+    assert weak["difference"] == pytest.approx(ours - weak["overall"], abs=0.011)
+    assert weak["interval"][0] > 0
+
+
+def test_onnx_runtime_agrees_at_any_size(cli, run_folder, tmp_path):
+    import onnxruntime
+
+    assert cli("export", run_folder, "--out", tmp_path / "m.onnx")[0] == 0
+    assert sys.prefix.encode() not in (tmp_path / "m.onnx").read_bytes()
+    session, run = onnxruntime.InferenceSession(tmp_path / "m.onnx"), Run.load(run_folder)
+    assert (
+        json.loads(session.get_modelmeta().custom_metadata_map["answers"]) == run.manifest.answers
+    )
+    for batch, count in ((1, 1), (7, 40)):
+        mask = torch.arange(count) <= torch.randint(count, (batch, 1))
+        question = run.model.question_mean + run.model.question_std * torch.randn(batch, 16)
+        inputs = {"question": question, "regions": torch.randn(batch, count, 24), "mask": mask}
+        [logits] = session.run(None, {name: value.numpy() for name, value in inputs.items()})
+        np.testing.assert_allclose(logits, run.model(**inputs).detach(), atol=1e-3)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
+def test_the_demo_in_a_browser(copied, table):
+    from playwright.sync_api import expect, sync_playwright
+
+    manifest = json.loads((copied / "run.json").read_text())
+    manifest["answers"][manifest["answers"].index("red")] = MARKUP
+    (copied / "run.json").write_text(json.dumps(manifest))
+    command = [sys.executable, "-m", "vqa", "demo", copied]
+    environment = {**os.environ, "GRADIO_TEMP_DIR": str(copied / "uploads")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            url, requests = server.stdout.readline().strip(), []
+            assert url.startswith("http://127.0.0.1:")
+            with sync_playwright() as playwright:
+                page = playwright.chromium.launch(
+                    executable_path=shutil.which("chromium")
+                ).new_page()
+                page.on("request", lambda request: requests.append(request.url))
+                page.route(lambda address: not address.startswith(url), lambda route: route.abort())
+                page.goto(url)
+                page.set_input_files("input[type=file]", table.parent / "0.png")
+                page.wait_for_selector("img[src*='0.png']")
+                answer = page.get_by_label("Answer")
+                page.get_by_label("Question").fill(SQUARE)
+                page.get_by_role("button", name="Ask").click()
+                expect(answer).to_have_value(MARKUP, timeout=60_000)
+                expect(page.get_by_text(MARKUP).first).to_be_visible()
+                page.wait_for_selector("img[src*='image.png']")
+                page.get_by_label("Question").fill(MARKUP * 50)
+                page.get_by_role("button", name="Ask").click()
+                expect(answer).to_have_value(re.compile("<b>bold</b>.*too long"), timeout=60_000)
+                assert page.title() == "btd-vqa" and not page.locator("img[src=x], b").count()
+            assert not [r for r in requests if r.startswith("http") and not r.startswith(url)]
+        finally:
+            server.terminate()

@@ -1,0 +1,210 @@
+"""The layouts in which other projects store region features, recognised by content."""
+
+import base64
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from vqa.data.pickles import load_npy, load_pickle
+from vqa.data.store import narrowed
+from vqa.errors import UserError, listing
+from vqa.files import ZIP_ERRORS
+from vqa.regions.base import Regions
+
+MAX_IMAGE_BYTES = 64 << 20  # Of one row, file or array.
+DAMAGE = (ValueError, TypeError, LookupError, RuntimeError, MemoryError, OSError, *ZIP_ERRORS)
+ID_MAP = "_imgid2idx.pkl"
+TORCH_LEGACY = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
+# By the number of fields, bottom-up's and LXMERT's: the places of the width and the height.
+TSV_SIZES = {6: (1, 2), 10: (2, 1)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One image in a file."""
+
+    key: str
+    """Its id or file name."""
+    path: Path
+    place: str
+    load: Callable[[], Regions]
+
+    def read(self) -> Regions | str:
+        """The regions, or what is wrong with them. Call it before asking for the next entry."""
+        try:
+            return self.load()
+        except UserError:
+            raise
+        except DAMAGE as error:
+            return f"it has no {error}" if isinstance(error, KeyError) else str(error)
+
+
+def feature_files(paths: Sequence[Path]) -> list[Path]:
+    """The given files, and those in the given folders."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"--features {path} does not exist.")
+        found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        files += [file.absolute() for file in found if file.is_file()]
+    return list(dict.fromkeys(files))
+
+
+def read_entries(path: Path, others: Sequence[Path] = ()) -> Iterator[Entry]:
+    """The images in a file. A file in no known layout is one damaged entry, under its name."""
+    with path.open("rb") as file:
+        start = file.read(4096)
+    if h5py.is_hdf5(path):
+        yield from _hdf5(path, others)
+    elif start.isascii() and start.count(b"\t") >= 5:
+        yield from _tsv(path)
+    else:
+        yield Entry(path.stem, path, str(path), partial(_single, path, start))
+
+
+def _single(path: Path, start: bytes) -> Regions:
+    _limit(path.stat().st_size)
+    if start.startswith(b"\x93NUMPY"):
+        return _npy(path)
+    if start.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            _limit(sum(member.file_size for member in archive.infolist()))
+            return _npz(path) if "x.npy" in archive.namelist() else _pth(path)
+    if TORCH_LEGACY in start[:32]:
+        return _pth(path)
+    raise ValueError("not in a known layout")
+
+
+def _tsv(path: Path) -> Iterator[Entry]:
+    with path.open("rb", buffering=1 << 20) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_IMAGE_BYTES), b""), 1):
+            place = f"{path}, line {number}"
+            if len(line) == MAX_IMAGE_BYTES:
+                raise UserError(f"{place} is longer than the limit of {MAX_IMAGE_BYTES:,} bytes.")
+            key = line[:4096].partition(b"\t")[0].decode(errors="replace").strip()
+            yield Entry(key, path, place, partial(_tsv_row, line))
+
+
+def _tsv_row(line: bytes) -> Regions:
+    fields = line.rstrip(b"\r\n").split(b"\t")
+    if len(fields) not in TSV_SIZES:
+        raise ValueError(f"{len(fields)} fields, where 6 or 10 are expected")
+    width, height = (int(fields[place]) for place in TSV_SIZES[len(fields)])
+    # Under Python 3, the original script writes each value as b'...'.
+    texts = (field[2:-1] if field.startswith(b"b'") else field for field in fields[-2:])
+    boxes, features = (np.frombuffer(base64.b64decode(t, validate=True), "<f4") for t in texts)
+    count = int(fields[-3])
+    return regions_of(features.reshape(count, -1), boxes.reshape(count, 4), (width, height))
+
+
+def _npz(path: Path) -> Regions:
+    with np.load(path) as arrays:  # Its pickled `info` is never read.
+        features, boxes = arrays["x"], arrays["bbox"]
+        size = int(arrays["image_w"]), int(arrays["image_h"])
+    if features.shape == (len(boxes), len(boxes)):
+        raise _ambiguous(path, features)
+    return regions_of(features if len(features) == len(boxes) else features.T, boxes, size)
+
+
+def _npy(path: Path) -> Regions:
+    features, info_path = np.asarray(load_npy(path)), path.with_name(f"{path.stem}_info.npy")
+    if not info_path.exists():
+        if features.ndim == 2 and len(features) >= features.shape[1]:
+            raise _ambiguous(path, features)
+        return regions_of(features, np.zeros((len(features), 4)), (0, 0))
+    _limit(info_path.stat().st_size)
+    [info] = load_npy(info_path)
+    return regions_of(features, info["bbox"], (int(info["image_width"]), int(info["image_height"])))
+
+
+def _pth(path: Path) -> Regions:
+    import torch
+
+    try:
+        item = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.PickleError:
+        raise ValueError("not a file of plain tensors") from None
+    keys = ("pooled_feat", "rois", "norm_rois")
+    features, boxes, shares = (torch.as_tensor(item[k]).detach().float().numpy() for k in keys)
+    return regions_of(features, boxes, _size(boxes, shares))
+
+
+def _hdf5(path: Path, others: Sequence[Path]) -> Iterator[Entry]:
+    try:
+        file = h5py.File(path, "r", locking=False)
+        features, boxes = file["image_features"], file["image_bb"]
+        spans = file["pos_boxes"][:] if features.ndim == 2 else None
+    except (OSError, KeyError) as error:
+        raise UserError(f"{path} is damaged, or has no bottom-up features: {error}") from error
+
+    def load(row: int) -> Regions:
+        rows = row if spans is None else slice(*spans[row])
+        shape = features.shape[1:] if spans is None else (np.ptp(spans[row]), features.shape[1])
+        _limit(features.dtype.itemsize * np.prod(shape, dtype=float))
+        found = boxes[rows]
+        known = "spatial_features" in file
+        size = _size(found, file["spatial_features"][rows]) if known else (0, 0)
+        return regions_of(features[rows], found, size)
+
+    with file:
+        ids = _id_map(path, others, len(features if spans is None else spans))
+        for key, row in sorted(ids.items(), key=lambda item: item[1]):
+            yield Entry(str(key), path, f"{path}, row {row}", partial(load, row))
+
+
+def _id_map(path: Path, others: Sequence[Path], images: int) -> dict[Any, int]:
+    """The map that is named after the file, or else the only one that has its number of rows."""
+    own = path.with_name(path.stem + ID_MAP)
+    near = {*path.parent.glob(f"*{ID_MAP}"), *(p for p in others if p.suffix == ".pkl")}
+    maps = {}
+    for candidate in [own] if own.exists() else sorted(near):
+        try:
+            with candidate.open("rb") as file:
+                ids = load_pickle(file)
+        except (ValueError, MemoryError) as error:
+            raise UserError(f"{candidate} is {error}.") from error
+        rows = list(ids.values()) if isinstance(ids, dict) else [None]
+        fits = all(type(row) is int and 0 <= row < images for row in rows)
+        if fits and (candidate == own or len(rows) == images):
+            maps[candidate] = ids
+    if len(maps) != 1:
+        raise UserError(
+            f"{path} needs {own.name} beside it, which maps image ids to its {images:,} rows. "
+            f"Maps that fit: {listing(maps) or 'none'}."
+        )
+    return maps.popitem()[1]
+
+
+def _size(boxes: np.ndarray, shares: np.ndarray) -> tuple[int, int]:
+    """The image's size, from boxes in pixels and the same boxes as shares of it."""
+    ends, parts = boxes[:, 2:4].max(0), shares[:, 2:4].max(0)
+    return (round(ends[0] / parts[0]), round(ends[1] / parts[1])) if parts.min() > 0 else (0, 0)
+
+
+def regions_of(features: np.ndarray, boxes: Any, size: tuple[int, int]) -> Regions:
+    """In the types that a store holds. Raises ValueError if the parts do not fit together."""
+    boxes = np.asarray(boxes, np.float32)
+    if features.ndim != 2 or not features.size or boxes.shape != (len(features), 4):
+        raise ValueError(f"features of shape {features.shape} with boxes of shape {boxes.shape}")
+    if features.dtype.kind not in "iuf" or not 0 <= min(size) <= max(size) < 2**31:
+        raise ValueError(f"features of type {features.dtype} for an image of size {size}")
+    return Regions(narrowed(features), boxes, size)
+
+
+def _limit(size: float) -> None:
+    if size > MAX_IMAGE_BYTES:
+        raise ValueError(f"larger than the limit of {MAX_IMAGE_BYTES:,} bytes for one image")
+
+
+def _ambiguous(path: Path, features: np.ndarray) -> UserError:
+    return UserError(
+        f"{path}: the orientation of its {features.shape} features is ambiguous. Save them as "
+        "(regions, values) in NAME.npy, with their boxes in NAME_info.npy."
+    )

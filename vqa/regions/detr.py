@@ -1,0 +1,52 @@
+"""The object queries of a DETR-style detector as regions."""
+
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torchvision import ops
+
+from vqa.options import portable_name
+from vqa.pretrained import load_model, loading
+from vqa.regions.backbone import Preprocessing
+from vqa.regions.base import Extractor, ExtractorId, Pixels, Regions, Size
+from vqa.regions.selection import ADAPTIVE, most_confident
+
+
+class DetrExtractor(Extractor):
+    """A region's features are the decoder's last state for its query."""
+
+    resampling = Image.Resampling.BILINEAR
+
+    def __init__(
+        self, name: str, boxes: int | None, image_size: int | None, device: torch.device
+    ) -> None:
+        self._preprocess = Preprocessing(name, device)
+        with loading(name, "--regions"):
+            model, weights = load_model(name, "AutoModelForObjectDetection")
+        self.model, self._boxes = model.to(device), boxes
+        self._side = image_size or self._preprocess.side
+        options: dict[str, int | str] = {"image_size": self._side, "boxes": boxes or ADAPTIVE}
+        self.identity = ExtractorId("detr", portable_name(name), weights, options)
+
+    def input_size(self, size: Size) -> Size:
+        if self._preprocess.is_square:
+            return self._side, self._side
+        scale = self._side * min(1 / min(size), 5 / 3 / max(size))  # At most 800 x 1333.
+        return max(32, round(size[0] * scale)), max(32, round(size[1] * scale))
+
+    @torch.inference_mode()
+    def regions(self, batch: Sequence[Pixels]) -> list[Regions]:
+        output = self.model(pixel_values=self._preprocess(batch))
+        logits = output.logits.cpu()
+        # DETR's last class is "no object". Its successors score each class on its own.
+        exclusive = logits.shape[-1] > self.model.config.num_labels
+        confidence = (logits.softmax(-1)[..., :-1] if exclusive else logits.sigmoid()).amax(-1)
+        states = output.last_hidden_state[:, -logits.shape[1] :].cpu()  # YOLOS puts patches first.
+        shares = ops.box_convert(output.pred_boxes.cpu(), "cxcywh", "xyxy").clamp(0, 1)
+        found = []
+        for number, pixels in enumerate(batch):
+            rows = most_confident(confidence[number], self._boxes)
+            boxes = shares[number, rows] * torch.tensor(pixels.image_size * 2)
+            found.append(Regions(states[number, rows].numpy(), boxes.numpy(), pixels.image_size))
+        return found

@@ -1,0 +1,109 @@
+"""The skip-thought GRU (Kiros et al., 2015), from its original files or from scratch."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import torch
+from filelock import FileLock
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_sequence
+
+from vqa.console import say
+from vqa.data.pickles import load_npy
+from vqa.device import upload
+from vqa.errors import UserError
+from vqa.files import ZIP_ERRORS, stamp, write_whole
+from vqa.options import portable_name
+from vqa.pretrained import fingerprint
+from vqa.text.encoder import EncoderId, TextEncoder, Tokens
+
+DICTIONARY, TABLE, WEIGHTS = "dictionary.txt", "utable.npy", "uni_skip.npz"
+UNKNOWN = "UNK"
+EMBEDDING_DIM = 620
+_PUNCTUATION = str.maketrans("-/", "  ", "?!'\"$:@(),.;")  # As BLOCK treats it.
+
+
+def words_of(question: str) -> list[str]:
+    return question.lower().translate(_PUNCTUATION).split()
+
+
+class GruEncoder(TextEncoder):
+    """The state after a question's last word. Word 0 stands for all unknown words."""
+
+    def __init__(self, name: str, words: list[str], embedding_dim: int, dim: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(len(words), embedding_dim)
+        self.gru = nn.GRU(embedding_dim, dim)
+        self.requires_grad_(False)
+        self.identity, self.dim = EncoderId(name, "", words), dim
+        self._ids = {word: number for number, word in enumerate(words)}
+
+    def split(self, questions: list[str]) -> list[list[int]]:
+        return [[self._ids.get(word, 0) for word in words_of(text)] or [0] for text in questions]
+
+    def forward(self, tokens: Tokens) -> Tensor:
+        device = self.embedding.weight.device
+        longest_first = sorted(range(len(tokens)), key=lambda row: -len(tokens[row]))
+        packed = pack_sequence([torch.tensor(tokens[row]) for row in longest_first])
+        words = self.embedding(upload(packed.data, device))
+        _, states = self.gru(nn.utils.rnn.PackedSequence(words, packed.batch_sizes))
+        return states[0, upload(torch.tensor(longest_first).argsort(), device)]
+
+    def tunable(self) -> dict[str, nn.Parameter]:
+        return dict(self.named_parameters())
+
+
+def from_scratch(questions: Sequence[str], dim: int) -> GruEncoder:
+    """Words that occur once stay unknown, which trains the vector of unknown words."""
+    words = [word for word, count in _word_counts(questions).items() if count > 1]
+    return GruEncoder("gru", [UNKNOWN, *words], EMBEDDING_DIM, dim)
+
+
+def from_folder(folder: Path, questions: Sequence[str]) -> GruEncoder:
+    """The original weights, with the table cut down to the words of the questions."""
+    try:
+        lines = (folder / DICTIONARY).read_bytes().decode("utf-8-sig").split("\n")
+        rows = {line.removesuffix("\r"): row for row, line in enumerate(lines)}
+        words = [UNKNOWN, *(word for word in _word_counts(questions) if word in rows)]
+        with safetensors.safe_open(_converted(folder / TABLE), "pt") as file:
+            table = file.get_slice("table")
+            if table.get_shape()[0] != len(lines) - (not lines[-1]):
+                raise ValueError(f"{DICTIONARY} does not have one line for each row of {TABLE}")
+            vectors = torch.stack([table[rows[word]] for word in words])
+        with np.load(folder / WEIGHTS) as arrays:
+            # Each matrix holds the reset and update gates, and its twin the new state.
+            w, u, b = (
+                torch.from_numpy(np.hstack([arrays[f"encoder_{k}"], arrays[f"encoder_{k}x"]]))
+                for k in "WUb"
+            )
+        encoder = GruEncoder(portable_name(str(folder)), words, len(w), len(u))
+        gru = {"weight_ih": w.T, "weight_hh": u.T, "bias_ih": b, "bias_hh": torch.zeros_like(b)}
+        state = {f"gru.{name}_l0": value for name, value in gru.items()}
+        encoder.load_state_dict({"embedding.weight": vectors, **state})
+    except (ValueError, TypeError, KeyError, RuntimeError, *ZIP_ERRORS) as error:
+        raise UserError(f"{folder} does not hold skip-thought's files intact: {error}") from error
+    encoder.identity = EncoderId(encoder.identity.name, fingerprint(encoder.state_dict()), words)
+    return encoder
+
+
+def _word_counts(questions: Sequence[str]) -> dict[str, int]:
+    return dict(sorted(Counter(words_of(" ".join(questions))).items()))
+
+
+def _converted(table: Path) -> Path:
+    """The pickled table as a safetensors file, which the first call writes to the cache."""
+    from huggingface_hub import cached_assets_path
+
+    key = hashlib.sha256(repr((str(table.resolve()), stamp(table))).encode()).hexdigest()
+    path = cached_assets_path("btd-vqa", "skip-thought") / f"{key[:16]}.safetensors"
+    with FileLock(path.with_suffix(".lock")):  # The processes of one job arrive together.
+        if not path.exists():
+            say(f"Converting {table} to {path}.")
+            rows = np.vstack(load_npy(table), dtype=np.float32)
+            write_whole(path, safetensors.numpy.save({"table": rows}))
+    return path

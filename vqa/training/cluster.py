@@ -1,0 +1,96 @@
+"""The processes of one training job, through accelerate. One process is the smallest cluster."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState
+from accelerate.tracking import get_available_trackers
+from accelerate.utils import broadcast_object_list, gather_object
+from torch import Tensor, distributed, nn
+
+from vqa.console import set_quiet
+from vqa.device import choose_device, choose_precision
+from vqa.errors import UserError
+from vqa.network import Network
+from vqa.training.settings import TrainSettings
+
+T = TypeVar("T")
+POLL_STEPS = 16  # Agreeing makes the host wait for the device, so it is not done in each step.
+
+
+class Cluster:
+    def __init__(self, settings: TrainSettings, logs: Path | None = None) -> None:
+        device = choose_device(settings.device)
+        self.precision = choose_precision(device, settings.precision)
+        # accelerate keeps its first device and precision for the life of the process.
+        AcceleratorState._reset_state(reset_partial_state=True)
+        if missing := set(settings.track) - set(map(str, get_available_trackers())):
+            raise UserError(f"--track {min(missing)} needs that package. Install it with pip.")
+        self._accelerator = Accelerator(
+            cpu=device.type == "cpu",
+            mixed_precision="bf16" if self.precision == "bf16" else "no",
+            log_with=list(settings.track) or None,
+            project_dir=logs,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
+        self.device = self._accelerator.device if device.type == "cuda" else device
+        self.rank, self.size = self._accelerator.process_index, self._accelerator.num_processes
+        self.is_first = self.rank == 0
+        self._compile = settings.compile
+        set_quiet(not self.is_first)
+
+    def wrap(self, network: Network) -> nn.Module:
+        """Mixed precision, data parallelism and compilation, for the network's present shapes."""
+        self._accelerator.free_memory()
+        model: Any = network.model
+        if self._compile:
+            torch.compiler.reset()
+            model = torch.compile(model)
+        # accelerate alters the module that it is given, so it gets a shell of its own.
+        return self._accelerator.prepare_model(Network(model, network.encoder))
+
+    def accumulating(self, wrapped: nn.Module, more: bool) -> AbstractContextManager[object]:
+        """Gradients are exchanged only after the last part of a batch."""
+        return self._accelerator.no_sync(wrapped) if more else nullcontext()
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """Call it in the first process, and give its result or its complaint to all."""
+        result: Any = None
+        if self.is_first:
+            try:
+                result = function()
+            except UserError as error:
+                result = error
+        [result] = broadcast_object_list([result])
+        if isinstance(result, UserError):
+            raise result
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        return list(gather_object([value]))
+
+    def mean(self, value: Tensor) -> Tensor:
+        return self._accelerator.reduce(value, "mean")
+
+    def broadcast(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            distributed.broadcast(tensor, 0)
+
+    def agree(self, request: int, step: int) -> int:
+        """The highest request of any process. Several of them confer only now and then."""
+        if self.size == 1:
+            return request
+        return 0 if step % POLL_STEPS else max(self.gather(request))
+
+    def start_tracking(self, name: str, settings: Mapping[str, object]) -> None:
+        self._accelerator.init_trackers(name, {key: str(v) for key, v in settings.items()})
+
+    def log(self, values: Mapping[str, float], step: int) -> None:
+        self._accelerator.log(dict(values), step)
+
+    def close(self) -> None:
+        self._accelerator.end_training()
