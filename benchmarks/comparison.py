@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from benchmarks.baselines import FACTORIES, with_ranks
-from benchmarks.harness import Bench, spread
+from benchmarks.harness import Bench, spread, with_flags
 from vqa.accuracy.interval import interval
+from vqa.training.config import Flags
 from vqa.training.settings import ModelSettings, TrainSettings
 
-Flags = dict[str, Any]
 OURS = "auto"
 # Each search starts at the default, and follows the ladder while the held-out loss falls.
 LADDERS = {
@@ -72,9 +72,7 @@ class Comparison:
 
     def run(self, row: Row, flags: Flags, seed: int) -> dict[str, Any]:
         flags = {"reg": (0.0,), **row.flags, **flags, "seed": seed}
-        names = {item.name for item in fields(ModelSettings)}
-        model = replace(ModelSettings(), **{k: v for k, v in flags.items() if k in names})
-        settings = replace(TrainSettings(), **{k: v for k, v in flags.items() if k not in names})
+        settings, model = with_flags(flags)
         key = hashlib.sha256(repr((row.factory, settings, model)).encode()).hexdigest()[:16]
         if not (path := self._folder / f"{key}.json").exists():
             same = row.factory == "same-size"

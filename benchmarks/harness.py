@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,19 @@ from vqa.device import choose_device
 from vqa.examples import Examples
 from vqa.fusions import FusionFactory, builtin_fusion
 from vqa.training.cluster import Cluster
+from vqa.training.config import Flags
 from vqa.training.corpus import Corpus
 from vqa.training.selection import select
 from vqa.training.settings import ModelSettings, TrainSettings
 from vqa.training.sweep import Sweep
+
+
+def with_flags(flags: Flags) -> tuple[TrainSettings, ModelSettings]:
+    values = {k.replace("-", "_"): tuple(v) if isinstance(v, list) else v for k, v in flags.items()}
+    model = {
+        item.name: values.pop(item.name) for item in fields(ModelSettings) if item.name in values
+    }
+    return TrainSettings(**values), ModelSettings(**model)
 
 
 class Bench:

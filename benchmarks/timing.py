@@ -21,6 +21,12 @@ def median_seconds(jobs: Mapping[str, Callable[[], object]], rounds: int = 5) ->
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def seconds_of(job: Callable[[], object]) -> float:
+    start = _now()
+    job()
+    return _now() - start
+
+
 def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"

@@ -48,18 +48,18 @@ def test_selection(by, tolerance, reg):
 @pytest.mark.parametrize(
     ("ideal", "tried"),
     [
-        (1, [1, 2, 0.5]),
-        (2, [1, 2, 4]),
-        (4, [1, 2, 4, 8]),
-        (0.25, [1, 2, 0.5, 0.25, 0.125]),
-        (999, [1, 2, 4, 8, 16, 32]),
+        (0.9, [1, 2, 0.5, 0.71]),
+        (1.8, [1, 2, 4, 1.4]),
+        (5, [1, 2, 4, 8, 5.7]),
+        (0.3, [1, 2, 0.5, 0.25, 0.125, 0.35]),
+        (999, [1, 2, 4, 8, 16, 32, 23]),
     ],
 )
 def test_auto_walks_to_the_lowest_loss(ideal, tried):
     finished = []
     for reg in strengths(finished, TrainSettings(reg=("auto",))):
         finished.append(candidate(reg, abs(math.log(1000 * reg / ideal)), 0, 1))
-    assert [1000 * c.reg for c in finished] == tried
+    assert [1000 * c.reg for c in finished] == pytest.approx(tried)
 
 
 @given(st.lists(st.integers(-9, 9), min_size=1, unique=True), st.floats(-9, 9))

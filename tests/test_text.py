@@ -7,11 +7,20 @@ import torch
 from conftest import QUESTIONS, Trap
 from torch.testing import assert_close
 
+from vqa.data.prepared import PreparedSet
 from vqa.errors import UserError
+from vqa.network import Network
 from vqa.run import Run
 from vqa.text.encoder import build_encoder
+from vqa.training.corpus import Corpus
+from vqa.training.settings import ModelSettings, TrainSettings
 
+CPU = torch.device("cpu")
 WORDS = ["<eos>", "UNK", "what", "odd\u2028word", "color", "is", "square", "background", "its"]
+
+
+def encoder_of(folder, questions):
+    return build_encoder(ModelSettings(text_encoder=str(folder)), questions)
 
 
 def test_questions_are_mean_pooled_whatever_their_company(text_model):
@@ -20,7 +29,7 @@ def test_questions_are_mean_pooled_whatever_their_company(text_model):
     texts = ["what color is the square", "what", "the background", "is"]
     model, tokenizer = (kind.from_pretrained(text_model) for kind in (AutoModel, AutoTokenizer))
     states = [model(**tokenizer(text, return_tensors="pt")).last_hidden_state for text in texts]
-    encoder = build_encoder(str(text_model), 0, [])
+    encoder = encoder_of(text_model, [])
     assert_close(encoder(encoder.tokenize(texts)), torch.cat([state.mean(1) for state in states]))
     with pytest.raises(UserError, match="302 tokens"):
         encoder.check(["what " * 300])
@@ -70,7 +79,7 @@ def test_skip_thought_equals_its_equations(skip_thought, capsys):
 
     cases = {"Is?": "is", "What color/square is-it's zebra?": "what color square is its UNK"}
     for _ in range(2):
-        encoder = build_encoder(str(folder), 0, list(cases))
+        encoder = encoder_of(folder, list(cases))
         found = encoder(encoder.tokenize(list(cases))).numpy()
         np.testing.assert_allclose(found, [direct(words) for words in cases.values()], atol=1e-5)
     assert capsys.readouterr().err.count("Converting") == 1
@@ -80,7 +89,7 @@ def test_a_skip_thought_table_cannot_run_code(skip_thought, tmp_path):
     folder, *_ = skip_thought
     np.save(folder / "utable.npy", np.array([Trap(tmp_path / "ran")], dtype=object))
     with pytest.raises(UserError, match="plain data"):
-        build_encoder(str(folder), 0, ["what"])
+        encoder_of(folder, ["what"])
     assert not (tmp_path / "ran").exists()
 
 
@@ -104,11 +113,18 @@ def test_the_paper_preset_prunes_and_its_run_stands_alone(
     )
 
 
-def test_a_tuned_encoder_is_stored_with_the_run(cli, train_command, text_model, tmp_path, device):
-    flags = ["--preset", "vqa2", "--reg", 0.01, "--text-lr", 0.01, "--device", device.type]
+@pytest.mark.parametrize("text_lr", [0, 0.01])
+def test_what_was_trained_of_an_encoder_is_stored_with_the_run(
+    cli, train_command, text_model, prepared, tmp_path, device, text_lr
+):
+    flags = ["--preset", "vqa2", "--reg", 0.01, "--text-lr", text_lr, "--device", device.type]
     assert cli(*train_command, *flags, "--epochs", 5, "--out", tmp_path)[0] == 0
-    tuned, original = Run.load(tmp_path).encoder, build_encoder(str(text_model), 0, [])
-    tokens = original.tokenize(QUESTIONS)
-    assert not torch.allclose(tuned(tokens), original(tokens), atol=0.01)
-    expected = json.loads((tmp_path / "summary.json").read_text())["accuracy"]
-    assert json.loads(cli("evaluate", tmp_path, "--json")[1])["overall"] == expected
+    run, original = Run.load(tmp_path), encoder_of(text_model, []).tunable()
+    same = all(torch.equal(p, original[name]) for name, p in run.encoder.tunable().items())
+    assert same == (text_lr == 0)
+    tokens = run.encoder.tokenize(["what", *QUESTIONS])
+    assert_close(run.encoder(tokens)[:1], run.encoder(tokens[:1]))
+    corpus = Corpus.build(PreparedSet.open(prepared), TrainSettings(), run.manifest.model, CPU)
+    loss, _ = corpus.heldout.evaluate(Network(run.model, run.encoder), 9)
+    expected = json.loads((tmp_path / "summary.json").read_text())["heldout_loss"]
+    assert loss == pytest.approx(expected, abs=1e-4)

@@ -36,8 +36,8 @@ class RunManifest(msgspec.Struct, kw_only=True):
     trained_on: list[str]
     extractor: ExtractorId
     encoder: EncoderId
-    encoder_stored: bool
-    """Whether the folder holds weights of the text encoder: a GRU, or a tuned transformer."""
+    encoder_weights: list[str]
+    """Those that the folder holds: all of a GRU, and what was trained of a transformer."""
     question_dim: int
     region_dim: int
     model: ModelSettings
@@ -55,9 +55,11 @@ class Run:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_whole(folder / WEIGHTS, safetensors.torch.save(self.model.state_dict()))
-        if self.manifest.encoder_stored:
+        if names := self.manifest.encoder_weights:
             # Copies, as cuDNN keeps all weights of a GRU in one block.
-            state = {name: p.detach().cpu().clone() for name, p in self.encoder.tunable().items()}
+            state = {
+                name: self.encoder.get_parameter(name).detach().cpu().clone() for name in names
+            }
             write_whole(folder / ENCODER_WEIGHTS, safetensors.torch.save(state))
         write_json(folder / RUN.manifest, self.manifest)
 
@@ -97,20 +99,20 @@ class Run:
 def _load_encoder(folder: Path, manifest: RunManifest) -> TextEncoder:
     identity, encoder = manifest.encoder, None
     if not identity.words:
-        encoder = TransformerEncoder(identity.name)
+        encoder = TransformerEncoder(identity.name, manifest.model.attention_pooling)
         if encoder.identity.weights != identity.weights:
             raise UserError(
                 f"The text encoder {identity.name} has other weights than in training. Set "
                 f"encoder.name in {folder / RUN.manifest} to a folder with the original model."
             )
-        if not manifest.encoder_stored:
+        if not manifest.encoder_weights:
             return encoder
     with _reading(folder / ENCODER_WEIGHTS) as state:
         loaded = encoder or GruEncoder(
             identity.name, identity.words, state["embedding.weight"].shape[1], manifest.question_dim
         )
-        tuned = {name: state[name] for name in loaded.tunable()}
-        loaded.load_state_dict(tuned, strict=False)
+        stored = {name: state[name] for name in manifest.encoder_weights}
+        loaded.load_state_dict(loaded.state_dict() | stored)
     return loaded
 
 

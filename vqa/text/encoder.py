@@ -8,6 +8,7 @@ import msgspec
 from torch import Tensor, nn
 
 from vqa.errors import UserError
+from vqa.training.settings import ModelSettings
 
 MAX_TOKENS = 256
 MAX_CHARACTERS = 64 * MAX_TOKENS
@@ -41,6 +42,10 @@ class TextEncoder(nn.Module, ABC):
     def tunable(self) -> dict[str, nn.Parameter]:
         """The parameters that --text-lr trains."""
 
+    def head(self) -> dict[str, nn.Parameter]:
+        """New parameters on top of it, which always train with the answer model."""
+        return {}
+
     def tokenize(self, questions: Sequence[str]) -> list[list[int]]:
         """Refuses a question that is too long, where a tokenizer would cut it short."""
         for question in questions:
@@ -65,17 +70,21 @@ class TextEncoder(nn.Module, ABC):
         )
 
 
-def build_encoder(name: str, gru_size: int, questions: Sequence[str]) -> TextEncoder:
+def build_encoder(settings: ModelSettings, questions: Sequence[str]) -> TextEncoder:
     """The encoder that --text-encoder names. A GRU takes its words from the questions."""
     from vqa.text import skip_thought, transformer
 
+    name = settings.text_encoder
+    has_files = any(Path(name, f).exists() for f in (skip_thought.TABLE, skip_thought.WEIGHTS))
+    if (name == "gru" or has_files) and settings.attention_pooling:
+        raise UserError("--attention-pooling needs a Hugging Face --text-encoder.")
     if name == "gru":
-        return skip_thought.from_scratch(questions, gru_size)
-    if any(Path(name, file).exists() for file in (skip_thought.TABLE, skip_thought.WEIGHTS)):
+        return skip_thought.from_scratch(questions, settings.gru_size)
+    if has_files:
         return skip_thought.from_folder(Path(name), questions)
     if name == "skip-thought":
         raise UserError(
             "Pass --text-encoder FOLDER, with skip-thought's dictionary.txt, utable.npy and "
             "uni_skip.npz in it, or --text-encoder gru to train the same network from scratch."
         )
-    return transformer.TransformerEncoder(name)
+    return transformer.TransformerEncoder(name, settings.attention_pooling)

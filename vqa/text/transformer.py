@@ -11,11 +11,13 @@ from vqa.pretrained import load_model, loading
 from vqa.text.encoder import MAX_TOKENS, EncoderId, TextEncoder, Tokens
 from vqa.threads import batched
 
+GLIMPSES = 2
+
 
 class TransformerEncoder(TextEncoder):
-    """The mean of the last hidden states over a question's tokens."""
+    """The mean of the last hidden states over a question's tokens, or two weighted means."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, attention_pooling: bool = False) -> None:
         from transformers import AutoTokenizer
 
         super().__init__()
@@ -24,7 +26,9 @@ class TransformerEncoder(TextEncoder):
             model, weights = load_model(name)
         self.model = model.get_encoder() if model.config.is_encoder_decoder else model
         self.identity = EncoderId(portable_name(name), weights)
-        self.dim = model.config.hidden_size
+        size = model.config.hidden_size
+        self.pooling = _token_scorer(size).requires_grad_(False) if attention_pooling else None
+        self.dim = size * (GLIMPSES if attention_pooling else 1)
         self.max_tokens = min(MAX_TOKENS, self._tokenizer.model_max_length)
 
     def split(self, questions: list[str]) -> list[list[int]]:
@@ -42,14 +46,26 @@ class TransformerEncoder(TextEncoder):
             ids = upload(torch.tensor(padded), device)
             mask = ids >= 0
             states = self.model(input_ids=ids.clamp_min(0), attention_mask=mask).last_hidden_state
-            vectors.append((states * mask.unsqueeze(-1)).sum(1) / mask.sum(1, keepdim=True))
+            scores = self.pooling(states) if self.pooling else torch.zeros_like(states[..., :1])
+            weights = scores.masked_fill(~mask.unsqueeze(-1), -torch.inf).softmax(1)
+            vectors.append((weights.mT @ states).flatten(1))
         return torch.cat(vectors)[upload(torch.tensor(by_length).argsort(), device)]
 
     def tunable(self) -> dict[str, nn.Parameter]:
         """All but the word embeddings, of which training sees few, and the unused pooler."""
         words = self.model.get_input_embeddings().weight
-        return {k: p for k, p in self.named_parameters() if p is not words and "pooler" not in k}
+        named = self.model.named_parameters("model")
+        return {name: p for name, p in named if p is not words and "pooler" not in name}
+
+    def head(self) -> dict[str, nn.Parameter]:
+        return dict(self.pooling.named_parameters("pooling")) if self.pooling else {}
 
     def train(self, mode: bool = True) -> Self:
         """The encoder's own dropout stays off."""
         return super().train(False)
+
+
+def _token_scorer(size: int) -> nn.Module:
+    normalize = nn.LayerNorm(size, elementwise_affine=False)
+    scores = nn.Linear(256, GLIMPSES, bias=False)
+    return nn.Sequential(normalize, nn.Linear(size, 256), nn.ReLU(), scores)

@@ -27,7 +27,7 @@ PRESETS: dict[str, Flags] = {
         "select": "round",
         "reg": [5e-3, 7e-3, 1e-2],
     },
-    "vqa2": {"text-lr": 1e-4, "reg": ["auto"]},
+    "vqa2": {"attention-pooling": True, "text-lr": 1e-4, "reg": ["auto"]},
 }
 # These say how a run is carried out, so they may change when it resumes.
 FREE = ("device", "accumulate", "compile", "checkpoint-seconds", "track")

@@ -50,7 +50,7 @@ class Corpus:
         fitted = [fitted[row] for row in order.tolist()]
         torch.manual_seed(settings.seed)
         texts = [question.text for question in fitted]
-        encoder = build_encoder(model.text_encoder, model.gru_size, texts).to(device)
+        encoder = build_encoder(model, texts).to(device)
         train, heldout = (Examples(q, answers, encoder, data.store, device) for q in (fitted, held))
         if not len(heldout.answerable):
             raise UserError(
@@ -72,7 +72,10 @@ class Corpus:
         model.question_std.copy_(std.where(std > 1e-5, 1.0))
         model.region_mean.copy_(self.region_mean)
         model.log_prior.copy_(self.train.log_prior())
-        encoder = copy.deepcopy(self.encoder) if settings.text_lr else None
-        for parameter in encoder.tunable().values() if encoder else ():
-            parameter.requires_grad_()
+        encoder = copy.deepcopy(self.encoder) if settings.text_lr or self.encoder.head() else None
+        if encoder:
+            for parameter in (
+                encoder.head() | (encoder.tunable() if settings.text_lr else {})
+            ).values():
+                parameter.requires_grad_()
         return Network(model, encoder).to(self.train.device)

@@ -79,20 +79,21 @@ def train(
             precision=cluster.precision,
             group=corpus.group,
         )
+        encoder = corpus.encoder
+        stored_body = encoder.tunable() if settings.text_lr or encoder.identity.words else {}
         manifest = RunManifest(
             data=str(data.resolve()),
             data_fingerprint=fingerprint,
             trained_on=list(settings.train_on),
             extractor=prepared.extractor,
             encoder=corpus.encoder.identity,
-            encoder_stored=bool(settings.text_lr or corpus.encoder.identity.words),
+            encoder_weights=[*stored_body, *encoder.head()],
             question_dim=corpus.encoder.dim,
             region_dim=prepared.store.dim,
             model=model_settings,
             custom_fusion=fusion is not builtin_fusion,
             answers=list(corpus.train.answers),
         )
-        encoder = corpus.encoder
 
         def keep(candidate: Candidate, network: Network) -> None:
             run = Run(manifest, network.model, network.encoder or encoder)

@@ -3,9 +3,8 @@
 import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -52,7 +51,10 @@ class Trial:
         total = self.epochs * self.steps_per_epoch
         groups = [{"params": list(network.model.parameters()), "lr": settings.lr}]
         if network.encoder:
-            groups += [{"params": [*network.encoder.tunable().values()], "lr": settings.text_lr}]
+            groups += [
+                {"params": list(network.encoder.head().values()), "lr": settings.lr},
+                {"params": list(network.encoder.tunable().values()), "lr": settings.text_lr},
+            ]
         self._optimizer = torch.optim.Adam(groups, fused=True)
         warmup = min(WARMUP_STEPS, total / 10)
         self._scheduler = LambdaLR(  # Up, flat to half way, then down to 0.
@@ -103,18 +105,23 @@ class Trial:
         scale = cluster.size / min(settings.batch_size, len(rows))
         self.network.train()
         for parts in steps:
-            seed_dropout(cluster.device, settings.seed, self.pruner.steps, cluster.rank)
-            self._optimizer.zero_grad()
-            for number, batch in enumerate(islice(batches, count)):
-                with cluster.accumulating(self._wrapped, more=number + 1 < count):
-                    loss = batch.summed_loss(self._wrapped(batch)) * bool(len(parts[number]))
-                    (loss * scale).backward()
-                self._epoch_loss += loss.detach()
-            self._optimizer.step()
-            if self.pruner.step():
-                self._wrapped = cluster.wrap(self.network)
-            self._scheduler.step()
+            self.step((next(batches), scale * bool(len(part))) for part in parts)
             yield
+
+    def step(self, parts: Iterable[tuple[Batch, float]]) -> None:
+        """One step on this process's parts of a batch, each with the weight of its loss."""
+        settings, cluster = self._settings, self._cluster
+        seed_dropout(cluster.device, settings.seed, self.pruner.steps, cluster.rank)
+        self._optimizer.zero_grad()
+        for number, (batch, weight) in enumerate(parts, 1):
+            with cluster.accumulating(self._wrapped, more=number < settings.accumulate):
+                loss = batch.summed_loss(self._wrapped(batch))
+                (loss * weight).backward()
+            self._epoch_loss += loss.detach() * bool(weight)
+        self._optimizer.step()
+        if self.pruner.step():
+            self._wrapped = cluster.wrap(self.network)
+        self._scheduler.step()
 
     def end_epoch(self) -> Epoch:
         """Score the held-out questions, each in one process, and keep the weights if the best."""

@@ -21,7 +21,8 @@ def strengths(trained: Sequence[Candidate], settings: TrainSettings) -> Iterator
     """The strengths to train. The caller adds each result to `trained` before asking again.
 
     From the one nearest to the penalty's usual strength, the walk goes up and then down. In each
-    direction it ends at a model that is clearly worse than the best.
+    direction it ends at a model that is clearly worse than the best. "auto" then tries the middle
+    between the best and its better neighbour.
     """
     usual = USUAL_STRENGTH[settings.penalty]
     if settings.reg == ("auto",):
@@ -45,6 +46,10 @@ def strengths(trained: Sequence[Candidate], settings: TrainSettings) -> Iterator
         if lost(ladder[step]):
             break
         yield ladder[step - 1]
+    ranked = sorted(trained, key=lambda candidate: _gap(candidate, trained, settings))
+    beside = (c.reg for c in ranked if c.reg / ranked[0].reg in (0.5, 2))
+    if settings.reg == ("auto",) and (neighbour := next(beside, None)):
+        yield float(f"{math.sqrt(ranked[0].reg * neighbour):.2g}")
 
 
 def overtaken_by(

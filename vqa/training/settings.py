@@ -17,6 +17,8 @@ Tracker = Literal["tensorboard", "wandb", "mlflow", "trackio", "comet_ml", "aim"
 class ModelSettings:
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """A Hugging Face model or its folder, a folder of skip-thought files, or gru (untrained)."""
+    attention_pooling: bool = False
+    """Learn which tokens of a question matter, in place of their mean. It is slower."""
     gru_size: int = 2400
     """With --text-encoder gru: the size of its state."""
     answers: int = 3000
@@ -35,8 +37,8 @@ class ModelSettings:
     """Normalise the attention layer as the classifier is, which is slower."""
     hidden_dim: int = 512
     """Size of the projected question."""
-    dropout: float = 0.3
-    """Dropout on the glimpses and in the classifier. The question gets half of it."""
+    dropout: float = 0.5
+    """Dropout on the glimpses. The question gets half of it, and the columns a fifth."""
     block_sizes: tuple[int, int, int] = (1600, 18, 15)
     """With --fusion block: the classifier's mm_dim, chunks and rank."""
     block_attention_sizes: tuple[int, int, int] = (1600, 18, 15)
