@@ -6,6 +6,7 @@ import multiprocessing
 import sys
 import time
 
+import official_site
 import pytest
 import torch
 from hypothesis import settings
@@ -107,6 +108,11 @@ def run_folder(tmp_path_factory, train_command):
     arguments = ["--out", str(out), "--reg", "0.03", "3", "--batch-size", "32", "--epochs", "60"]
     assert main([*train_command, *arguments]) == 0
     return out
+
+
+@pytest.fixture
+def site(monkeypatch):
+    yield from official_site.serve(monkeypatch)
 
 
 def _child(arguments, patches):

@@ -57,6 +57,5 @@ def btd_layer(
         output_dim,
         rank=ranks,
         normalize=not attends or settings.normalize_attention,
-        dropout=0.0 if attends else settings.dropout / 5,
         bias_scales=(4.0, 16.0) if attends else (10.0, 40.0),
     )

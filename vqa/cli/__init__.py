@@ -1,6 +1,7 @@
 """The `vqa` command. Commands import torch only when they run."""
 
 import errno
+import io
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -38,6 +39,8 @@ for _place, _command in enumerate((*_MAKING, *_USING)):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, bound = _parse(arguments)
         command(*bound.args, **bound.kwargs)

@@ -37,8 +37,8 @@ class ModelSettings:
     """Normalise the attention layer as the classifier is, which is slower."""
     hidden_dim: int = 512
     """Size of the projected question."""
-    dropout: float = 0.5
-    """Dropout on the glimpses. The question gets half of it, and the columns a fifth."""
+    dropout: float = 0.6
+    """Dropout on the glimpses. The question gets half of it."""
     block_sizes: tuple[int, int, int] = (1600, 18, 15)
     """With --fusion block: the classifier's mm_dim, chunks and rank."""
     block_attention_sizes: tuple[int, int, int] = (1600, 18, 15)
