@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import cyclopts
+import timm
 import torch
 from torchvision import models
 from torchvision.transforms.functional import to_tensor
@@ -18,6 +19,7 @@ from vqa.training.job import train
 from vqa.training.settings import ModelSettings, TrainSettings
 
 DETECTOR, SIZE, BATCH = "mobilenet_v3_large_320_fpn", 128, 16
+BACKBONE = "mobilenetv3_large_100.ra_in1k"
 SHAPES = ("circle", "rectangle", "triangle")
 
 
@@ -52,9 +54,15 @@ def train_detector(source: Source, steps: int) -> torch.nn.Module:
         box_batch_size_per_image=6,
         box_positive_fraction=0.5,
     )
+    # timm's MobileNetV3 has the same tensors in the same order, under other names.
+    body, pretrained = model.backbone.body, timm.create_model(BACKBONE, pretrained=True)
+    body.load_state_dict(
+        dict(zip(body.state_dict(), pretrained.state_dict().values(), strict=False))
+    )
+    body.eval().requires_grad_(False)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 1e-3, total_steps=steps, pct_start=0.1
+        optimizer, 5e-4, total_steps=steps, pct_start=0.1
     )
     for step in range(1, steps + 1):
         photos, targets = zip(
@@ -71,7 +79,7 @@ def train_detector(source: Source, steps: int) -> torch.nn.Module:
 
 
 def main(out: Path, /, *, steps: int = 600) -> None:
-    """Train the detector from scratch, extract with its weights file, and train a VQA model.
+    """Train the detector on a frozen backbone, extract with its weights file, and train on that.
 
     Args:
         out: A new folder for the weights, the prepared set and the run.

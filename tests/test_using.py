@@ -65,8 +65,10 @@ def test_a_photo_is_extracted_once_and_a_changed_one_again(
     run_folder, table, tmp_path, monkeypatch
 ):
     answerer, seen = Answerer(run_folder), []
-    run = answerer.extractor.run
-    monkeypatch.setattr(answerer.extractor, "run", lambda batch: seen.extend(batch) or run(batch))
+    run = answerer.regions.extractor.run
+    monkeypatch.setattr(
+        answerer.regions.extractor, "run", lambda batch: seen.extend(batch) or run(batch)
+    )
     photo = shutil.copy(table.parent / "0.png", tmp_path / "photo.png")
     answers = answerer.ask_many(
         [(photo, SQUARE), (Image.open(photo), "what color is the background")]

@@ -19,7 +19,7 @@ def serve(answerer: Answerer, port: int | None) -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
     with needs_extra("demo"):
         import gradio as gr
-    _ = answerer.extractor  # A model that cannot take photos is refused now.
+    _ = answerer.regions.extractor  # A model that cannot take photos is refused now.
 
     def respond(path: str | None, question: str) -> tuple[str, Any, Image.Image | None]:
         try:

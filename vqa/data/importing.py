@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from vqa.console import progress_bar, say
-from vqa.data.layouts import Entry, feature_files, read_entries
+from vqa.data.layouts import Entry, companions, feature_files, read_entries
 from vqa.data.matching import ImageMatcher
 from vqa.data.prepared import SetWriter
 from vqa.data.records import Source
@@ -21,7 +21,8 @@ MAX_REPORTS = 50
 def import_features(source: Source, paths: Sequence[Path], name: str, space: Workspace) -> None:
     files, matcher = feature_files(paths), ImageMatcher(source.photos)
     dim = _usual_dim(files, matcher)
-    writer = SetWriter(space, ExtractorId.imported(name, dim), source.photos.keys(), set(files))
+    sources = {*files, *companions(files)}
+    writer = SetWriter(space, ExtractorId.imported(name, dim), source.photos.keys(), sources)
     with progress_bar() as bar:
         found = _intact(files, matcher, dim, writer.done)
         writer.add(bar.track(found, len(source.photos) - len(writer.done), description="images"))
@@ -78,7 +79,7 @@ def _intact(
             regions = f"{found} values for each region, where the others have {dim}"
         if not isinstance(regions, str):
             taken.add(image)
-            yield image, regions, [entry.path]
+            yield image, regions, entry.sources
         elif (damaged := damaged + 1) <= MAX_REPORTS:
             say(f"Skipping {entry.place}, image {entry.key}: {regions}.")
     if damaged > MAX_REPORTS:

@@ -20,7 +20,7 @@ from vqa.regions.base import Regions
 
 MAX_IMAGE_BYTES = 64 << 20  # Of one row, file or array.
 DAMAGE = (ValueError, TypeError, LookupError, RuntimeError, MemoryError, OSError, *ZIP_ERRORS)
-ID_MAP = "_imgid2idx.pkl"
+ID_MAP, INFO = "_imgid2idx.pkl", "_info.npy"
 TORCH_LEGACY = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 # By the number of fields, bottom-up's and LXMERT's: the places of the width and the height.
 TSV_SIZES = {6: (1, 2), 10: (2, 1)}
@@ -32,7 +32,8 @@ class Entry:
 
     key: str
     """Its id or file name."""
-    path: Path
+    sources: list[Path]
+    """The files that it is read from."""
     place: str
     load: Callable[[], Regions]
 
@@ -57,16 +58,23 @@ def feature_files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def companions(files: Sequence[Path]) -> set[Path]:
+    """The id maps and box files that lie beside these."""
+    folders = {file.parent for file in files}
+    return {path for folder in folders for end in (ID_MAP, INFO) for path in folder.glob(f"*{end}")}
+
+
 def read_entries(path: Path, others: Sequence[Path] = ()) -> Iterator[Entry]:
     """The images in a file. A file in no known layout is one damaged entry, under its name."""
     with path.open("rb") as file:
         start = file.read(4096)
     if h5py.is_hdf5(path):
         yield from _hdf5(path, others)
-    elif start.isascii() and start.count(b"\t") >= 5:
+    elif b"\0" not in start and start.count(b"\t") >= 4:
         yield from _tsv(path)
     else:
-        yield Entry(path.stem, path, str(path), partial(_single, path, start))
+        sources = [path, *filter(Path.exists, [_info_path(path)])]
+        yield Entry(path.stem, sources, str(path), partial(_single, path, start))
 
 
 def _single(path: Path, start: bytes) -> Regions:
@@ -88,8 +96,8 @@ def _tsv(path: Path) -> Iterator[Entry]:
             place = f"{path}, line {number}"
             if len(line) == MAX_IMAGE_BYTES:
                 raise UserError(f"{place} is longer than the limit of {MAX_IMAGE_BYTES:,} bytes.")
-            key = line[:4096].partition(b"\t")[0].decode(errors="replace").strip()
-            yield Entry(key, path, place, partial(_tsv_row, line))
+            key = line[:4096].partition(b"\t")[0].decode("utf-8-sig", "replace").strip()
+            yield Entry(key, [path], place, partial(_tsv_row, line))
 
 
 def _tsv_row(line: bytes) -> Regions:
@@ -114,7 +122,7 @@ def _npz(path: Path) -> Regions:
 
 
 def _npy(path: Path) -> Regions:
-    features, info_path = np.asarray(load_npy(path)), path.with_name(f"{path.stem}_info.npy")
+    features, info_path = np.asarray(load_npy(path)), _info_path(path)
     if not info_path.exists():
         if features.ndim == 2 and len(features) >= features.shape[1]:
             raise _ambiguous(path, features)
@@ -122,6 +130,10 @@ def _npy(path: Path) -> Regions:
     _limit(info_path.stat().st_size)
     [info] = load_npy(info_path)
     return regions_of(features, info["bbox"], (int(info["image_width"]), int(info["image_height"])))
+
+
+def _info_path(path: Path) -> Path:
+    return path.with_name(path.stem + INFO)
 
 
 def _pth(path: Path) -> Regions:
@@ -154,12 +166,12 @@ def _hdf5(path: Path, others: Sequence[Path]) -> Iterator[Entry]:
         return regions_of(features[rows], found, size)
 
     with file:
-        ids = _id_map(path, others, len(features if spans is None else spans))
+        map_path, ids = _id_map(path, others, len(features if spans is None else spans))
         for key, row in sorted(ids.items(), key=lambda item: item[1]):
-            yield Entry(str(key), path, f"{path}, row {row}", partial(load, row))
+            yield Entry(str(key), [path, map_path], f"{path}, row {row}", partial(load, row))
 
 
-def _id_map(path: Path, others: Sequence[Path], images: int) -> dict[Any, int]:
+def _id_map(path: Path, others: Sequence[Path], images: int) -> tuple[Path, dict[Any, int]]:
     """The map that is named after the file, or else the only one that has its number of rows."""
     own = path.with_name(path.stem + ID_MAP)
     near = {*path.parent.glob(f"*{ID_MAP}"), *(p for p in others if p.suffix == ".pkl")}
@@ -179,7 +191,7 @@ def _id_map(path: Path, others: Sequence[Path], images: int) -> dict[Any, int]:
             f"{path} needs {own.name} beside it, which maps image ids to its {images:,} rows. "
             f"Maps that fit: {listing(maps) or 'none'}."
         )
-    return maps.popitem()[1]
+    return maps.popitem()
 
 
 def _size(boxes: np.ndarray, shares: np.ndarray) -> tuple[int, int]:

@@ -50,6 +50,11 @@ class ExtractorId(msgspec.Struct, frozen=True):
         options: dict[str, int | str] = {"name": name} if name else {}
         return cls("imported", "imported features", "", {**options, "dim": dim})
 
+    @property
+    def takes_photos(self) -> bool:
+        """False if another program ran the detector."""
+        return self.kind not in ("imported", "detections")
+
     def matches(self, other: "ExtractorId") -> bool:
         """Whether both give the same features. A model may go by another name or path."""
         return (self.kind, self.weights, self.options) == (other.kind, other.weights, other.options)

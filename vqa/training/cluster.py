@@ -1,7 +1,7 @@
 """The processes of one training job, through accelerate. One process is the smallest cluster."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,6 +42,10 @@ class Cluster:
         self.is_first = self.rank == 0
         self._compile = settings.compile
         set_quiet(not self.is_first)
+
+    def __str__(self) -> str:
+        processes = f", in {self.size} processes" if self.size > 1 else ""
+        return f"{self.device.type} in {self.precision}{processes}"
 
     def wrap(self, network: Network) -> nn.Module:
         """Mixed precision, data parallelism and compilation, for the network's present shapes."""
@@ -86,8 +90,14 @@ class Cluster:
             return request
         return 0 if step % POLL_STEPS else max(self.gather(request))
 
-    def start_tracking(self, name: str, settings: Mapping[str, object]) -> None:
-        self._accelerator.init_trackers(name, {key: str(v) for key, v in settings.items()})
+    @contextmanager
+    def tracking(self, settings: Mapping[str, object]) -> Iterator[None]:
+        """Open the trackers. The end of the block closes them, and parts the processes."""
+        self._accelerator.init_trackers("btd-vqa", {key: str(v) for key, v in settings.items()})
+        try:
+            yield
+        finally:
+            self.close()
 
     def log(self, values: Mapping[str, float], step: int) -> None:
         self._accelerator.log(dict(values), step)

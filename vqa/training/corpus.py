@@ -51,6 +51,8 @@ class Corpus:
         torch.manual_seed(settings.seed)
         texts = [question.text for question in fitted]
         encoder = build_encoder(model, texts).to(device)
+        if split := data.reported_split(settings.train_on):  # A fault must show before training.
+            encoder.check(question.text for question in data.splits[split])
         train, heldout = (Examples(q, answers, encoder, data.store, device) for q in (fitted, held))
         if not len(heldout.answerable):
             raise UserError(
@@ -58,6 +60,12 @@ class Corpus:
                 "rest, so models cannot be compared. Add questions, or raise --heldout."
             )
         return cls(train, heldout, encoder, bank.mean_region(data.store, sorted(images)), group)
+
+    def __str__(self) -> str:
+        return (
+            f"Training on {len(self.train.answerable):,} questions with "
+            f"{len(self.train.answers):,} answers; {len(self.heldout.questions):,} are held out"
+        )
 
     def new_network(
         self, settings: TrainSettings, model_settings: ModelSettings, fusion: FusionFactory
