@@ -82,7 +82,9 @@ def write_tsv(path: Path, rows: list[Question]) -> None:
 def write_text_model(folder: Path) -> str:
     """The default text encoder's architecture, with random weights."""
     from transformers import BertConfig, BertModel, BertTokenizer
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *WORDS]
     BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}

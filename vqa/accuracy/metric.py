@@ -1,8 +1,10 @@
 """Scores of predicted answers against references."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from operator import add
 from typing import Any, Literal, Protocol
 
@@ -42,8 +44,8 @@ class Scores:
         }
 
 
-def choose_metric(questions: Iterable[Answered]) -> Metric:
-    return "vqa" if all(len(q.answers) >= MIN_REFERENCES for q in questions) else "match"
+def choose_metric(references: Iterable[Sequence[str]]) -> Metric:
+    return "vqa" if min(map(len, references)) >= MIN_REFERENCES else "match"
 
 
 def credit(hits: Sequence[bool]) -> float:
@@ -75,14 +77,26 @@ def score(predictions: Sequence[str], questions: Sequence[Answered]) -> Scores:
     """The official accuracy if every question has four references or more, else the match rate."""
     if not questions or len(predictions) != len(questions):
         raise ValueError(f"cannot score {len(predictions)} answers to {len(questions)} questions")
-    metric = choose_metric(questions)
+    references = [question.answers for question in questions]
+    metric = choose_metric(references)
     accuracy = vqa_accuracy if metric == "vqa" else match_accuracy
-    values = [accuracy(p, q.answers) for p, q in zip(predictions, questions, strict=True)]
+    spellings: dict[str, set[str]] = defaultdict(set)
+    for raw in set(chain.from_iterable(references)):
+        spellings[normalize_answer(raw)].add(raw)
+    # Most answers are plainly right or plainly wrong, and need no closer look.
+    values = [
+        1.0
+        if given.count(answer) > 3
+        else 0.0
+        if spellings[normalize_answer(answer)].isdisjoint(given)
+        else accuracy(answer, given)
+        for answer, given in zip(predictions, references, strict=True)
+    ]
 
     def by(kinds: Iterable[str | None]) -> dict[str, float]:
-        groups: dict[str | None, list[float]] = {}
+        groups: dict[str | None, list[float]] = defaultdict(list)
         for kind, value in zip(kinds, values, strict=True):
-            groups.setdefault(kind, []).append(value)
+            groups[kind].append(value)
         return {kind: _percent(group) for kind, group in groups.items() if kind is not None}
 
     percents = {value: _percent([value]) for value in set(values)}
