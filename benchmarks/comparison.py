@@ -58,7 +58,6 @@ ROWS = {
     "group-lasso": Row("`--penalty group-lasso`", {**AUTO, "penalty": "group-lasso"}),
     "hirls": Row("`--penalty hirls`", {**AUTO, "penalty": "hirls"}),
     "accuracy": Row("`--select accuracy`", {**AUTO, "select": "accuracy"}),
-    "tolerance": Row("`--tolerance 0.1`", {**AUTO, "tolerance": 0.1}),
     "round": Row("`--select round`", {"reg": (5e-4, 1e-3, 2e-3, 4e-3, 8e-3), "select": "round"}),
 }
 

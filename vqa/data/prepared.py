@@ -67,7 +67,8 @@ class PreparedSet:
 
     def fingerprint(self) -> str:
         """Tells one set from another, wherever it lies: all questions, and a sample of features."""
-        digest = hashlib.sha256((self.folder / QUESTIONS).read_bytes())
+        with (self.folder / QUESTIONS).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
         images = sorted(self.store.images)
         digest.update(self.store.read(images[:: -(-len(images) // 256)]).data)
         return digest.hexdigest()

@@ -8,7 +8,7 @@ from torch import Tensor
 from vqa.device import upload
 from vqa.text.encoder import TextEncoder
 
-BLOCK = 512
+BLOCK = 256
 
 
 class QuestionVectors:

@@ -41,6 +41,7 @@ class Cluster:
         self.rank, self.size = self._accelerator.process_index, self._accelerator.num_processes
         self.is_first = self.rank == 0
         self._compile = settings.compile
+        self._wrapped: tuple[Network, nn.Module] | None = None
         set_quiet(not self.is_first)
 
     def __str__(self) -> str:
@@ -49,13 +50,17 @@ class Cluster:
 
     def wrap(self, network: Network) -> nn.Module:
         """Mixed precision, data parallelism and compilation, for the network's present shapes."""
-        self._accelerator.free_memory()
+        if self._wrapped:
+            if self._wrapped[0] is network and self.size == 1 and not self._compile:
+                return self._wrapped[1]  # Mixed precision alone does not depend on shapes.
+            self._accelerator.free_memory()
         model: Any = network.model
         if self._compile:
             torch.compiler.reset()
             model = torch.compile(model)
         # accelerate alters the module that it is given, so it gets a shell of its own.
-        return self._accelerator.prepare_model(Network(model, network.encoder))
+        self._wrapped = network, self._accelerator.prepare_model(Network(model, network.encoder))
+        return self._wrapped[1]
 
     def accumulating(self, wrapped: nn.Module, more: bool) -> AbstractContextManager[object]:
         """Gradients are exchanged only after the last part of a batch."""

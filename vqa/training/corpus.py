@@ -20,7 +20,7 @@ from vqa.training.order import shuffled
 from vqa.training.settings import STREAMED_GROUP, ModelSettings, TrainSettings
 from vqa.vocabulary import frequent_answers
 
-STATISTICS_SAMPLE = 1024
+STATISTICS_SAMPLE = 256  # Distinct questions. Training waits until they are encoded.
 
 
 @dataclass(frozen=True)
