@@ -21,7 +21,7 @@ STARTER: Flags = {"dropout": 0.1}  # Its 38,575 questions on drawn shapes do not
 PRESETS: dict[str, Flags] = {
     "paper": {
         "text-encoder": "skip-thought",
-        "text-lr": 1e-4,
+        "text-lr": 1e-3,
         "normalize-attention": True,
         "penalty": "hirls",
         "select": "round",
