@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from accelerate.tracking import get_available_trackers
 from accelerate.utils import broadcast_object_list, gather_object
@@ -35,7 +35,6 @@ class Cluster:
             mixed_precision="bf16" if self.precision == "bf16" else "no",
             log_with=list(settings.track) or None,
             project_dir=logs,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
         self.device = self._accelerator.device if device.type == "cuda" else device
         self.rank, self.size = self._accelerator.process_index, self._accelerator.num_processes
