@@ -10,7 +10,7 @@ from vqa.data.importing import import_features
 from vqa.data.official import read_official
 from vqa.data.photos import DECODERS, check_photos, load_photo
 from vqa.data.prepared import PREPARED, SHARD_IMAGES, SetWriter
-from vqa.data.records import Question, Source
+from vqa.data.records import Question, Source, by_split
 from vqa.data.table import read_table
 from vqa.files import on_disk
 from vqa.folders import Workspace
@@ -73,9 +73,7 @@ def extract(
 
 
 def summarize(questions: Sequence[Question]) -> Iterator[str]:
-    splits: dict[str, list[Question]] = {}
-    for question in questions:
-        splits.setdefault(question.split, []).append(question)
+    splits = by_split(questions)
     images = {split: {question.image for question in part} for split, part in splits.items()}
     answers = frequent_answers(splits.get("train", []), ModelSettings.answers)
     known = set(map(normalize_answer, answers))

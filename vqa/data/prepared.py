@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 
 from vqa.console import say
-from vqa.data.records import Question
+from vqa.data.records import Question, by_split
 from vqa.data.store import FeatureStore, write_shard
 from vqa.errors import UserError
 from vqa.files import Stamp, read_json, stamp, write_json, write_whole
@@ -33,7 +33,6 @@ class _Manifest(msgspec.Struct):
 
 class _Receipt(msgspec.Struct):
     extractor: ExtractorId
-    dim: int
     images: set[str]
     sources: dict[str, Stamp]
 
@@ -56,10 +55,7 @@ class PreparedSet:
             raise UserError(damaged) from error
         if len(questions) != manifest.questions:
             raise UserError(damaged)
-        splits: dict[str, list[Question]] = {}
-        for question in questions:
-            splits.setdefault(question.split, []).append(question)
-        return cls(folder, manifest.extractor, splits, manifest.shards)
+        return cls(folder, manifest.extractor, by_split(questions), manifest.shards)
 
     @cached_property
     def store(self) -> FeatureStore:
@@ -102,7 +98,6 @@ class SetWriter:
         self._space, self._extractor = space, extractor
         self._shards = 0
         self.done: set[str] = set()
-        self.dim: int | None = None
         (space.output / FEATURES).mkdir(exist_ok=True)
         while (path := self._receipt()).exists() and self._shard().exists():
             receipt = read_json(path, _Receipt, "a record of finished work")
@@ -124,20 +119,18 @@ class SetWriter:
         for shard in batched(items, SHARD_IMAGES):
             write_shard(self._shard(), {name: regions for name, regions, _ in shard})
             sources = {str(path): stamp(path) for _, _, paths in shard for path in paths}
-            dim = shard[0][1].features.shape[1]
-            receipt = _Receipt(self._extractor, dim, {name for name, _, _ in shard}, sources)
+            receipt = _Receipt(self._extractor, {name for name, _, _ in shard}, sources)
             write_json(self._receipt(), receipt)
             self._count(receipt)
 
     def finish(self, questions: Sequence[Question]) -> None:
-        assert self.dim is not None and self.done >= {question.image for question in questions}
+        assert self._shards and self.done >= {question.image for question in questions}
         write_whole(self._space.output / QUESTIONS, msgspec.json.Encoder().encode_lines(questions))
         manifest = _Manifest(PREPARED.version, self._extractor, self._shards, len(questions))
         write_json(self._space.output / PREPARED.manifest, manifest)
 
     def _count(self, receipt: _Receipt) -> None:
         self.done |= receipt.images
-        self.dim = receipt.dim
         self._shards += 1
 
     def _shard(self) -> Path:

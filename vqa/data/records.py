@@ -1,5 +1,6 @@
 """What every source of questions is read into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -15,6 +16,13 @@ class Question(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     answers: tuple[str, ...] = ()
     answer_type: str | None = None
     question_type: str | None = None
+
+
+def by_split(questions: Iterable[Question]) -> dict[str, list[Question]]:
+    splits: dict[str, list[Question]] = {}
+    for question in questions:
+        splits.setdefault(question.split, []).append(question)
+    return splits
 
 
 @dataclass(frozen=True)

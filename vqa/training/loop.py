@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -73,7 +73,7 @@ class Trial:
             if len(strengths) > 1
             else RankPruner(model, self._optimizer, strengths[0], **options)
         )
-        self._round_inputs = cache(self._inputs_of_round)
+        self._round_inputs = lru_cache(maxsize=1)(self._inputs_of_round)
         self.history: list[Epoch] = []
         self.best_state: dict[str, Tensor] = {}
         """The weights of `best_epoch(history)`."""
@@ -192,7 +192,6 @@ class Trial:
         return float(self._cluster.mean(batch.summed_loss(logits)))
 
     def _inputs_of_round(self, step: int) -> tuple[Tensor, Batch]:
-        self._round_inputs.cache_clear()
         heldout, rows = self._corpus.heldout, self._corpus.heldout.answerable
         order = shuffled(rows, 1, self._settings.seed, step)[: self._settings.part_size]
         [batch] = heldout.batches([rows[order]], self.network.encoder)
