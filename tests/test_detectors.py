@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from torch.nn import functional as F
 from torch.testing import assert_close
-from torchvision.ops import box_iou
+from torchvision.ops import box_convert, box_iou
 
 from vqa.data.prepared import PreparedSet
 from vqa.regions.selection import thin
@@ -45,12 +46,16 @@ def test_queries_agree_with_the_models_own_post_processing(family, tmp_path):
     with torch.no_grad():
         output = model(**processor(photo, return_tensors="pt"))
         [found] = processor.post_process_object_detection(output, 0.0, [(64, 96)])
-        own_boxes = model.bbox_predictor(torch.tensor(regions.features))
     ranked = found["boxes"][found["scores"].argsort(descending=True)].clamp_min(0)
     ranked = list(dict.fromkeys(map(tuple, ranked.minimum(torch.tensor([96, 64] * 2)).tolist())))
     assert_close(torch.tensor(regions.boxes), torch.tensor(ranked[:4]), atol=0.05, rtol=0)
-    distances = torch.cdist(own_boxes.sigmoid()[:, 2:], output.pred_boxes[0, :, 2:])
-    assert distances.amin(1).max() < 1e-3  # The features are the states behind those boxes.
+    states, roots = torch.tensor(regions.features).tensor_split([-3], dim=1)
+    shown = box_convert(output.pred_boxes[0], "cxcywh", "xyxy").clamp(0, 1)
+    queries = torch.cdist(torch.tensor(regions.boxes), shown * torch.tensor([96, 64] * 2)).argmin(1)
+    expected = output.last_hidden_state[0, -20:][queries]
+    assert_close(states, F.layer_norm(expected, expected.shape[1:]), atol=1e-3, rtol=0)
+    scores = (roots / 3).square() / states.shape[1]
+    assert_close(scores[0].max(), found["scores"].max(), atol=1e-4, rtol=0)
 
 
 @given(st.integers(0, 999))

@@ -10,13 +10,13 @@ from conftest import Trap
 from PIL import Image
 from torch.testing import assert_close
 from torchvision import models
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.ops import FrozenBatchNorm2d, nms
 from torchvision.transforms.functional import to_tensor
 
 from vqa.data.photos import check_photos, load_photo
 from vqa.errors import UserError
 from vqa.regions import faster_rcnn
-from vqa.regions.selection import select_boxes
+from vqa.regions.selection import most_confident, select_boxes
 from vqa.regions.settings import RegionSettings
 
 SMALL = "mobilenet_v3_large_320_fpn"
@@ -126,6 +126,24 @@ def test_a_box_counts_only_in_classes_where_it_survives():
     scores = torch.tensor([[0.9, 0.05], [0.8, 0.1], [0.3, 0.4]])
     rows, classes = select_boxes(boxes.unsqueeze(1).expand(3, 2, 4), scores, 3)
     assert (rows.tolist(), classes.tolist()) == ([0, 2, 1], [0, 1, 1])
+
+
+@pytest.mark.parametrize("count", [None, 5, 36])
+@pytest.mark.parametrize("seed", range(4))
+def test_selection_equals_nms_over_every_class(count, seed, monkeypatch, device):
+    monkeypatch.setattr("vqa.regions.selection.FIRST_PAIRS", 8)
+    torch.manual_seed(seed)
+    corners = torch.rand(300, 1, 2) * 40 * (1 + seed) + torch.rand(300, 7, 2)
+    boxes = torch.cat([corners, corners + 20], dim=-1).double()
+    scores = (torch.randn(300, 8) * seed + torch.rand(300, 8)).softmax(-1)[:, 1:].double()
+    surviving = torch.zeros_like(scores)
+    for label in range(7):
+        kept = nms(boxes[:, label], scores[:, label], 0.3)
+        surviving[kept, label] = scores[kept, label]
+    expected = most_confident(surviving.amax(1), count)
+    rows, classes = select_boxes(boxes.to(device), scores.to(device), count)
+    assert rows.tolist() == expected.tolist()
+    assert classes.tolist() == surviving.argmax(1)[expected].tolist()
 
 
 @pytest.mark.parametrize(("confident", "kept"), [(3, 10), (40, 40), (150, 100)])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from PIL import Image
+from torch.nn import functional as F
 from torchvision import ops
 
 from vqa.options import portable_name
@@ -12,9 +13,12 @@ from vqa.regions.backbone import Preprocessing
 from vqa.regions.base import Extractor, ExtractorId, Pixels, Regions, Size
 from vqa.regions.selection import ADAPTIVE, most_confident
 
+# The length of a sure class, in lengths of the state. A small set cannot learn classes from states.
+CLASS_WEIGHT = 3.0
+
 
 class DetrExtractor(Extractor):
-    """A region's features are the decoder's last state for its query."""
+    """A region's features are the decoder's last state for its query, then its class scores."""
 
     resampling = Image.Resampling.BILINEAR
 
@@ -41,12 +45,15 @@ class DetrExtractor(Extractor):
         logits = output.logits.cpu()
         # DETR's last class is "no object". Its successors score each class on its own.
         exclusive = logits.shape[-1] > self.model.config.num_labels
-        confidence = (logits.softmax(-1)[..., :-1] if exclusive else logits.sigmoid()).amax(-1)
+        scores = logits.softmax(-1)[..., :-1] if exclusive else logits.sigmoid()
         states = output.last_hidden_state[:, -logits.shape[1] :].cpu()  # YOLOS puts patches first.
+        dim, confidence = states.shape[-1], scores.amax(-1)
+        parts = F.layer_norm(states, [dim]), CLASS_WEIGHT * (dim * scores).sqrt()
+        features = torch.cat(parts, dim=-1)
         shares = ops.box_convert(output.pred_boxes.cpu(), "cxcywh", "xyxy").clamp(0, 1)
         found = []
         for number, pixels in enumerate(batch):
             rows = most_confident(confidence[number], self._boxes)
             boxes = shares[number, rows] * torch.tensor(pixels.image_size * 2)
-            found.append(Regions(states[number, rows].numpy(), boxes.numpy(), pixels.image_size))
+            found.append(Regions(features[number, rows].numpy(), boxes.numpy(), pixels.image_size))
         return found

@@ -10,6 +10,7 @@ ADAPTIVE = f"{MIN_BOXES}-{MAX_BOXES}"
 CLASS_IOU = 0.3
 ANY_CLASS_IOU = 0.5
 SOFT_SIGMA = 0.5
+FIRST_PAIRS = 4096
 
 
 def most_confident(confidence: Tensor, count: int | None) -> Tensor:
@@ -23,13 +24,18 @@ def select_boxes(boxes: Tensor, scores: Tensor, count: int | None) -> tuple[Tens
 
     A proposal's confidence is its best score among the classes in which it survives NMS.
     """
-    surviving = torch.zeros_like(scores)
-    for label in range(scores.shape[1]):
-        kept = ops.nms(boxes[:, label], scores[:, label], CLASS_IOU)
-        surviving[kept, label] = scores[kept, label]
-    confidence, classes = surviving.max(dim=1)
-    rows = most_confident(confidence, count)
-    return rows, classes[rows]
+    boxes, values = boxes.flatten(0, 1), scores.flatten()
+    pairs, taken = values.argsort(descending=True, stable=True), FIRST_PAIRS
+    # Only a better box can suppress one, so the best pairs of proposal and class mostly suffice.
+    while True:
+        best, surviving = pairs[:taken], torch.zeros_like(values)
+        kept = best[ops.batched_nms(boxes[best], values[best], best % scores.shape[1], CLASS_IOU)]
+        surviving[kept] = values[kept]
+        confidence, classes = surviving.view_as(scores).max(dim=1)
+        if taken >= len(pairs) or confidence.count_nonzero() >= (count or MAX_BOXES):
+            rows = most_confident(confidence, count)
+            return rows, classes[rows]
+        taken *= 4
 
 
 def thin(boxes: Tensor, scores: Tensor, soft: bool, count: int | None) -> Tensor:
