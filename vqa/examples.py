@@ -28,13 +28,14 @@ class Examples:
         encoder: TextEncoder,
         store: FeatureStore,
         device: torch.device,
+        once: bool = False,
     ) -> None:
         self.questions, self.answers, self.device = questions, answers, device
         self.texts, self._text_of = distinct([question.text for question in questions])
         self.images, self.image_of = distinct([question.image for question in questions])
         encoder.check(self.texts)
         self.vectors = QuestionVectors(encoder, self.texts, device)
-        self._bank = RegionBank(store, self.images, device)
+        self._bank = RegionBank(store, self.images, device, once)
         self._classes, self._weights = map(torch.from_numpy, soft_targets(questions, answers))
         self.answerable = self._weights.any(dim=1).nonzero().squeeze(1)
         """The rows of the questions that have an answer in the vocabulary."""

@@ -33,9 +33,14 @@ class Fetched(NamedTuple):
 
 
 class RegionBank:
-    """The regions of the given images, which it addresses by their place in that list."""
+    """The regions of the given images, which it addresses by their place in that list.
 
-    def __init__(self, store: FeatureStore, images: Sequence[str], device: torch.device) -> None:
+    It keeps them on the device if they fit, unless they are needed only `once`.
+    """
+
+    def __init__(
+        self, store: FeatureStore, images: Sequence[str], device: torch.device, once: bool = False
+    ) -> None:
         self._store, self._images, self._device = store, images, device
         self._counts = torch.tensor([store.count(image) for image in images])
         self._starts = self._counts.cumsum(0) - self._counts
@@ -43,7 +48,7 @@ class RegionBank:
         self._resident = None
         on_gpu = device.type == "cuda"
         budget = torch.cuda.mem_get_info(device)[0] // 2 if on_gpu else CPU_BUDGET_BYTES
-        self.resident = store.bytes_of(images) <= budget
+        self.resident = not once and store.bytes_of(images) <= budget
         if self.resident:
             regions = int(self._counts.sum())
             self._resident = torch.empty(regions, store.dim, dtype=self._dtype, device=device)

@@ -1,5 +1,6 @@
 """One model for each penalty strength, with checkpoints on the way."""
 
+import gc
 import statistics
 import time
 import warnings
@@ -44,6 +45,7 @@ class Sweep:
                     self.progress.candidates.append(self._train(options))
                     self.progress.trial = None
                     self._save()
+                    gc.collect()  # An optimiser and its pruner refer to each other.
                 trained.append(self.progress.candidates[len(trained)])
                 if trained[-1].history and not trained[-1].best.ranks:
                     break
