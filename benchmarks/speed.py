@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -66,7 +67,7 @@ class Suite:
                 compare(f"inference, batch {size}", theirs, partial(trial.network, batch))
         trial.network.train()
         with FlopCounterMode(display=False) as counter:
-            ours()
+            batch.summed_loss(trial.network(batch)).backward()
         square = torch.randn(2048, 2048, device=self.device)
         square = square.bfloat16() if self.bf16 else square
 
@@ -94,12 +95,13 @@ class Suite:
 
         step = median_seconds({"BLOCK": lambda: block.step(next(self.block_batches))})["BLOCK"]
         rows, theirs = corpus.train.answerable, peer.BATCH / step
-        for name in ("first epoch, which runs the text encoder", "second epoch", "third epoch"):
-            ours = len(rows) / seconds_of(epoch)
+        times = {"first epoch, which runs the text encoder": seconds_of(epoch)}
+        for name, seconds in (times | median_seconds({"later epochs": epoch}, 3)).items():
+            ours = len(rows) / seconds
             print(
                 f"{name}: BLOCK {theirs:,.0f} questions/s, ours {ours:,.0f}, {ours / theirs:.1f}x"
             )
-        print(f"at that rate, an epoch of VQA v2 takes {TRAIN_QUESTIONS / ours / 60:.1f} minutes")
+        print(f"at that rate, an epoch of VQA v2 takes {TRAIN_QUESTIONS / ours:,.1f} s")
         parts = rows.split(peer.BATCH)
         reading = median_seconds(
             {
@@ -120,7 +122,8 @@ class Suite:
                 trial.step([(batch, 1 / peer.BATCH)])
 
         total = seconds_of(steps)
-        print(f"waiting for data takes {waited / total:.1%} of a step")
+        if self.device.type == "cpu":  # A GPU goes on working meanwhile.
+            print(f"waiting for data takes {waited / total:.1%} of a step")
 
     def presets(self) -> None:
         """Ten steps with reading, and with the text encoders in training on both sides."""
@@ -128,6 +131,8 @@ class Suite:
         encoders = {"vqa2": self.flags["text-encoder"], "paper": "gru"}
         for name, encoder in encoders.items():
             steps = endless(self.trial(**{**PRESETS[name], "text-encoder": encoder})[0])
+            if self.device.type == "cuda":  # Its kernels are set up once for each question length.
+                list(islice(steps, 130))
             jobs = {
                 "BLOCK": lambda: block.step(next(self.block_batches)),
                 "ours": lambda steps=steps: [next(steps) for _ in range(10)],
@@ -190,7 +195,11 @@ def report(title: str, theirs: float, ours: float, peer: str = "BLOCK") -> None:
 
 
 def main(
-    *parts: Part, device: Device = "auto", precision: Precision = "float32", compile: bool = False
+    *parts: Part,
+    device: Device = "auto",
+    precision: Precision = "float32",
+    compile: bool = False,
+    stream: bool = False,
 ) -> None:
     """Run the named parts, or all. It needs no download, and 3 GB of temporary files.
 
@@ -198,7 +207,10 @@ def main(
         device: Where both models run.
         precision: The precision of both models.
         compile: Compile our answer model.
+        stream: Read our features from disk on a GPU too, as if they did not fit in it.
     """
+    if stream:
+        bank.GPU_BUDGET_SHARE = 0
     chosen = choose_device(device)
     print(describe_machine(chosen), resolved := choose_precision(chosen, precision))
     with tempfile.TemporaryDirectory() as folder:

@@ -41,18 +41,29 @@ class OptimizerView:
         groups = self._optimizer.param_groups
         return next((g for g in groups if any(p is parameter for p in g["params"])), None)
 
-    def step_sizes(self, factor: Sequence[Tensor]) -> Tensor:
+    @property
+    def is_fused_adam(self) -> bool:
+        """Whether all of its state, the count of steps too, is on the parameters' device."""
+        groups = self._optimizer.param_groups
+        return not isinstance(self._optimizer, SGD) and all(group["fused"] for group in groups)
+
+    def rate(self, factor: Sequence[Tensor]) -> Tensor | float:
+        """The factor's present learning rate. Zero if it is not being trained."""
+        group = self.group_of(factor[0])
+        return group["lr"] if group and factor[0].requires_grad else 0.0
+
+    def step_sizes(self, factor: Sequence[Tensor], rate: Tensor | float) -> Tensor:
         """How far a unit of gradient moves each row of a factor. Zero if it got no gradient yet."""
         weight = factor[0]
         dtype = torch.promote_types(weight.dtype, torch.float32)
         sizes = weight.new_zeros(len(weight), dtype=dtype)
         group = self.group_of(weight)
-        if group is None or not weight.requires_grad:
+        if group is None:
             return sizes
         if isinstance(self._optimizer, SGD):
             momentum = group["momentum"]
             carry = (1 - group["dampening"]) / (1 - momentum) if momentum else 1.0
-            return sizes + group["lr"] * carry
+            return sizes + rate * carry
         key = "max_exp_avg_sq" if group["amsgrad"] else "exp_avg_sq"
         state = self._optimizer.state
         if key not in state.get(weight, {}):
@@ -62,7 +73,7 @@ class OptimizerView:
             m.shape[1] for m in moments
         )
         correction = 1 - group["betas"][1] ** state[weight]["step"].clamp_min(1)
-        return group["lr"] / ((mean / correction).sqrt() + group["eps"])
+        return rate / ((mean / correction).sqrt() + group["eps"])
 
     def state(self, parameter: Tensor, keys: Sequence[str]) -> Iterator[Tensor]:
         state = self._optimizer.state.get(parameter, {})

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fusion.btd import BTDFusion
 from fusion.merging import merge_and_rebalance
 from fusion.optimizer_view import MOMENTA, SECOND_MOMENTS, OptimizerView
 from fusion.penalties import PENALTIES, PenaltyName
+from fusion.replay import Replay
 from fusion.schedule import Schedule
 from fusion.tensors import as_rows, row_norms, sum_by_block
 
@@ -39,6 +41,8 @@ class RankPruner:
         layer_scales: Multiples of the strength for the layers in these modules. The default is 1.
         broadcast: In data-parallel training, a function that overwrites a tensor with rank 0's.
             It runs before each compaction, so that all ranks keep the same shapes.
+        cuda_graph: Launch the penalty of each layer as one CUDA graph. It needs layers on a GPU,
+            and Adam or AdamW with `fused=True`.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class RankPruner:
         penalty: PenaltyName = "reweighted",
         layer_scales: Mapping[nn.Module, float] | None = None,
         broadcast: Callable[[Tensor], object] | None = None,
+        cuda_graph: bool = False,
     ) -> None:
         scales = layer_scales or {}
         if not all(0 <= value < math.inf for value in (strength, *scales.values())):
@@ -72,6 +77,10 @@ class RankPruner:
         }
         if strength and not self._layers:
             raise ValueError("the model has no BTDFusion whose factors this optimiser trains")
+        on_gpu = all(layer.a.is_cuda for layer in self._layers.values())
+        if cuda_graph and not (on_gpu and self._optimizer.is_fused_adam):
+            raise ValueError("cuda_graph needs layers on a GPU, and Adam or AdamW with fused=True")
+        self._replays = {name: Replay(cuda_graph) for name in self._layers}
         within = {inner: scale for outer, scale in scales.items() for inner in outer.modules()}
         scales = {**within, **scales}
         self._scales = {name: scales.get(layer, 1.0) for name, layer in self._layers.items()}
@@ -103,7 +112,7 @@ class RankPruner:
             # A diverged layer is left for the caller to notice by its loss.
             if not layer.normalize and all(p.isfinite().all() for p in layer.parameters()):
                 merge_and_rebalance(layer, self._optimizer)
-                self._shrink(layer, 0.0)
+                self._shrink(layer, 0.0, 0.0, 0.0, 0.0)
             if self.steps == self.schedule.last_pruning_step and self._held[name]:
                 warnings.warn(
                     f"The penalty would have removed all of {name}, which keeps "
@@ -134,21 +143,30 @@ class RankPruner:
         """Sums on a GPU round differently each time, so the ranks' layers can drift apart."""
         if self._broadcast is None:
             return
-        keys = (*MOMENTA, *SECOND_MOMENTS)
-        moments = [m for p in layer.parameters() for m in self._optimizer.state(p, keys)]
-        for tensor in (*layer.parameters(), *layer.buffers(), *moments):
+        for tensor in self._tensors(layer, *MOMENTA, *SECOND_MOMENTS):
             self._broadcast(tensor.detach())
+
+    def _tensors(self, layer: BTDFusion, *keys: str) -> Iterator[Tensor]:
+        """Those of the layer, and these parts of their state in the optimiser."""
+        for parameter in layer.parameters():
+            yield from (parameter, *self._optimizer.state(parameter, keys))
+        yield from layer.buffers()
 
     def _penalize(self, layers: Mapping[str, BTDFusion], weight: Tensor | float) -> None:
         for name, layer in layers.items():
-            self._held[name] = self._shrink(layer, weight * self._scales[name])
+            self._held[name] = self._replays[name](
+                partial(self._shrink, layer),
+                self._tensors(layer, *SECOND_MOMENTS, "step"),
+                weight * self._scales[name],
+                *map(self._optimizer.rate, layer.factors),
+            )
 
-    def _shrink(self, layer: BTDFusion, strength: Tensor | float) -> Tensor:
+    def _shrink(self, layer: BTDFusion, strength: Tensor | float, *rates: Tensor | float) -> Tensor:
         """One step of the penalty, without leaving the device. Return whether FLOOR held it."""
         index = layer.block_index
         norms = [row_norms(factor) for factor in layer.factors]
         norms[0], norms[1] = norms[0] * layer.live, norms[1] * layer.live
-        steps = [self._optimizer.step_sizes(factor) * strength for factor in layer.factors]
+        steps = [size * strength for size in map(self._optimizer.step_sizes, layer.factors, rates)]
         keep = PENALTIES[self.penalty](norms, steps, index)
 
         def sizes(rows: list[Tensor]) -> Tensor:

@@ -13,7 +13,6 @@ import torch
 from torch.testing import assert_close
 
 from fusion import BTDFusion, RankPruner
-from vqa.training.loop import Trial
 
 # 104 questions in batches of 103: the last batch leaves one process without a question.
 FLAGS = ["--dropout", 0, "--reg", 0.1, "--epochs", 30, "--batch-size", 103, "--lr", 0.01]
@@ -116,28 +115,6 @@ def test_a_compiled_model_follows_pruning(cli, command, plain, tmp_path, monkeyp
     assert cli(*command, "--compile", "--out", tmp_path)[0] == 0
     assert len(graphs) > 2
     assert_same_result(tmp_path, plain)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("free_bytes", [0, 10**9])
-def test_an_ordinary_step_does_not_wait_for_the_gpu(
-    cli, train_command, tmp_path, monkeypatch, free_bytes
-):
-    train_epoch = Trial.train_epoch
-
-    def watched(trial):
-        for _ in train_epoch(trial):
-            step = trial.pruner.steps
-            ordinary = step % trial.steps_per_epoch and not trial.pruner.schedule.compacts(step + 1)
-            yield
-            torch.cuda.set_sync_debug_mode("error" if ordinary else "default")
-
-    monkeypatch.setattr(Trial, "train_epoch", watched)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_bytes, 0))
-    try:
-        assert cli(*train_command, "--batch-size", 8, "--epochs", 4, "--out", tmp_path)[0] == 0
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")

@@ -30,6 +30,11 @@ class BlockAttention(nn.Module):
         return self.output(self.fusion.forward_through(self.hidden, question, regions).relu())
 
 
+def is_builtin(layer: nn.Module) -> bool:
+    """Whether it is known to do the same operations in every step."""
+    return type(layer) in (BTDFusion, BlockFusion, BlockAttention)
+
+
 def builtin_fusion(
     role: Role, input_dims: tuple[int, int], output_dim: int, settings: ModelSettings
 ) -> nn.Module:

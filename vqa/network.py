@@ -1,6 +1,6 @@
 """All that training changes: the answer model, and the text encoder unless that is frozen."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -8,8 +8,7 @@ from vqa.model import AnswerModel
 from vqa.text.encoder import TextEncoder, Tokens
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     """Questions on the device, with the regions of their distinct images."""
 
     question: Tensor | Tokens

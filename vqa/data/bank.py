@@ -11,6 +11,7 @@ from vqa.device import upload
 from vqa.threads import batched
 
 CPU_BUDGET_BYTES = 3 << 29
+GPU_BUDGET_SHARE = 0.5  # Of its free memory.
 MEAN_SAMPLE = 1024
 
 
@@ -44,10 +45,12 @@ class RegionBank:
         self._store, self._images, self._device = store, images, device
         self._counts = torch.tensor([store.count(image) for image in images])
         self._starts = self._counts.cumsum(0) - self._counts
+        self._widest = int(self._counts.max())
         self._dtype = getattr(torch, store.dtype.name)
         self._resident = None
-        on_gpu = device.type == "cuda"
-        budget = torch.cuda.mem_get_info(device)[0] // 2 if on_gpu else CPU_BUDGET_BYTES
+        budget: float = CPU_BUDGET_BYTES
+        if device.type == "cuda":
+            budget = GPU_BUDGET_SHARE * torch.cuda.mem_get_info(device)[0]
         self.resident = not once and store.bytes_of(images) <= budget
         if self.resident:
             regions = int(self._counts.sum())
@@ -64,7 +67,12 @@ class RegionBank:
             features, starts = self._read(distinct), counts.cumsum(0) - counts
         else:
             features, starts = None, self._starts[distinct]
-        places = torch.arange(int(counts.max()))
+        width = int(counts.max())
+        if self._device.type == "cuda":  # Each shape of a batch needs a CUDA graph of its own.
+            width = _rounded_up(width, self._widest)
+            repeated = torch.arange(_rounded_up(len(distinct), len(images))) % len(distinct)
+            starts, counts = starts[repeated], counts[repeated]
+        places = torch.arange(width)
         mask = places < counts.unsqueeze(1)
         rows = starts.unsqueeze(1) + places * mask
         return Fetched(features, rows, None if mask.all() else mask, image_of)
@@ -75,7 +83,7 @@ class RegionBank:
         features, rows, mask, image_of = fetched
         source = self._resident if features is None else upload(features, self._device)
         assert source is not None
-        if features is None or mask is not None:
+        if features is None or len(features) != rows.numel():
             source = source.index_select(0, upload(rows.flatten(), self._device))
         mask = None if mask is None else upload(mask, self._device)
         return source.unflatten(0, rows.shape), mask, upload(image_of, self._device)
@@ -85,3 +93,8 @@ class RegionBank:
         features = torch.empty(shape, dtype=self._dtype, pin_memory=pin)
         self._store.read([self._images[image] for image in images.tolist()], features.numpy())
         return features
+
+
+def _rounded_up(count: int, most: int) -> int:
+    """To a power of two."""
+    return min(most, 1 << (count - 1).bit_length())

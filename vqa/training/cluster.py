@@ -39,6 +39,8 @@ class Cluster:
         self.device = self._accelerator.device if device.type == "cuda" else device
         self.rank, self.size = self._accelerator.process_index, self._accelerator.num_processes
         self.is_first = self.rank == 0
+        self.uses_graphs = device.type == "cuda" and self.size == 1
+        """Whether CUDA graphs may stand in for the launches of a step."""
         self._compile = settings.compile
         self._wrapped: tuple[Network, nn.Module] | None = None
         set_quiet(not self.is_first)

@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from fusion import RankPruner, RoundPruner
+from fusion.replay import Replay
 from vqa.accuracy import score
+from vqa.fusions import is_builtin
 from vqa.network import Batch, Network
 from vqa.training.cluster import Cluster
 from vqa.training.corpus import Corpus
@@ -67,12 +69,16 @@ class Trial:
             "penalty": settings.penalty,
             "layer_scales": {model.attention: ATTENTION_SHARE * scale, model.classifier: scale},
             "broadcast": cluster.broadcast,
+            "cuda_graph": cluster.uses_graphs,
         }
         self.pruner = (
             RoundPruner(model, self._optimizer, strengths, self._round_loss, **options)
             if len(strengths) > 1
             else RankPruner(model, self._optimizer, strengths[0], **options)
         )
+        # An encoder in training, or a user's layer, may decide in Python what to compute.
+        fixed = not network.encoder and is_builtin(model.attention) and is_builtin(model.classifier)
+        self._replay = Replay(cluster.uses_graphs and fixed)
         self._round_inputs = lru_cache(maxsize=1)(self._inputs_of_round)
         self.history: list[Epoch] = []
         self.best_state: dict[str, Tensor] = {}
@@ -112,12 +118,11 @@ class Trial:
         """One step on this process's parts of a batch, each with the weight of its loss."""
         settings, cluster = self._settings, self._cluster
         seed_dropout(cluster.device, settings.seed, self.pruner.steps, cluster.rank)
-        self._optimizer.zero_grad()
+        self._optimizer.zero_grad(set_to_none=not self._replay.enabled)
         for number, (batch, weight) in enumerate(parts, 1):
             with cluster.accumulating(self._wrapped, more=number < settings.accumulate):
-                loss = batch.summed_loss(self._wrapped(batch))
-                (loss * weight).backward()
-            self._epoch_loss += loss.detach() * bool(weight)
+                loss = self._replay(self._backward, self._tensors(), weight, *batch)
+            self._epoch_loss += loss * bool(weight)
         self._optimizer.step()
         if self.pruner.step():
             self._wrapped = cluster.wrap(self.network)
@@ -174,6 +179,18 @@ class Trial:
         self._epoch_loss.copy_(state["epoch_loss"])
         self._started = time.perf_counter() - state["seconds"]
         self._wrapped = self._cluster.wrap(self.network)
+
+    def _backward(self, weight: Tensor | float, *tensors: Any) -> Tensor:
+        """Add a batch's gradient, and return its loss."""
+        batch = Batch(*tensors)
+        loss = batch.summed_loss(self._wrapped(batch))
+        (loss * weight).backward()
+        return loss.detach()
+
+    def _tensors(self) -> Iterator[Tensor]:
+        for parameter in self.network.parameters():
+            yield from (parameter,) if parameter.grad is None else (parameter, parameter.grad)
+        yield from self.network.buffers()
 
     def _parts(self) -> dict[str, Any]:
         """The network is first, as loading it changes the shapes that the optimiser refers to."""
