@@ -1,6 +1,8 @@
 """Questions as batches of tensors, and a model's loss and answers on them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 
 import numpy as np
 import torch
@@ -28,14 +30,14 @@ class Examples:
         encoder: TextEncoder,
         store: FeatureStore,
         device: torch.device,
-        once: bool = False,
+        stream: bool = False,
     ) -> None:
         self.questions, self.answers, self.device = questions, answers, device
         self.texts, self._text_of = distinct([question.text for question in questions])
         self.images, self.image_of = distinct([question.image for question in questions])
         encoder.check(self.texts)
         self.vectors = QuestionVectors(encoder, self.texts, device)
-        self._bank = RegionBank(store, self.images, device, once)
+        self.bank = RegionBank(store, self.images, device, stream)
         self._classes, self._weights = map(torch.from_numpy, soft_targets(questions, answers))
         self.answerable = self._weights.any(dim=1).nonzero().squeeze(1)
         """The rows of the questions that have an answer in the vocabulary."""
@@ -44,15 +46,15 @@ class Examples:
         """A batch for each tensor of rows, read ahead. A `tuned` encoder gets tokens."""
 
         def fetch(part: Tensor) -> tuple[Tensor, Fetched]:
-            return part, self._bank.fetch(self.image_of[part])
+            return part, self.bank.fetch(self.image_of[part])
 
-        for part, fetched in map(fetch, rows) if self._bank.resident else map_ahead(fetch, rows):
+        for part, fetched in map(fetch, rows) if self.bank.resident else map_ahead(fetch, rows):
             texts = self._text_of[part]
             yield Batch(
                 tuned.tokenize([self.texts[n] for n in texts.tolist()])
                 if tuned
                 else self.vectors[texts],
-                *self._bank.batch(fetched),
+                *self.bank.batch(fetched),
                 upload(self._classes[part], self.device),
                 upload(self._weights[part], self.device),
             )
@@ -88,6 +90,6 @@ class Examples:
 
 def distinct(values: Sequence[str]) -> tuple[list[str], Tensor]:
     """The distinct values in order of appearance, and the place of each value among them."""
-    places: dict[str, int] = {}
-    index = np.array([places.setdefault(value, len(places)) for value in values])
+    places: dict[str, int] = defaultdict(count().__next__)
+    index = np.fromiter(map(places.__getitem__, values), np.int64)
     return list(places), torch.from_numpy(index)

@@ -40,7 +40,7 @@ for _place, _command in enumerate((*_MAKING, *_USING)):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    gc.set_threshold(100_000)  # At the usual 700, collecting takes seconds of a command's start.
+    gc.set_threshold(3_000_000)  # At the usual 700, collecting takes seconds of a command's start.
     if isinstance(sys.stdout, io.TextIOWrapper):  # An answer may not fit the locale's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -36,11 +36,11 @@ class Fetched(NamedTuple):
 class RegionBank:
     """The regions of the given images, which it addresses by their place in that list.
 
-    It keeps them on the device if they fit, unless they are needed only `once`.
+    It keeps them on the device if they fit, unless told to `stream`.
     """
 
     def __init__(
-        self, store: FeatureStore, images: Sequence[str], device: torch.device, once: bool = False
+        self, store: FeatureStore, images: Sequence[str], device: torch.device, stream: bool = False
     ) -> None:
         self._store, self._images, self._device = store, images, device
         self._counts = torch.tensor([store.count(image) for image in images])
@@ -51,7 +51,7 @@ class RegionBank:
         budget: float = CPU_BUDGET_BYTES
         if device.type == "cuda":
             budget = GPU_BUDGET_SHARE * torch.cuda.mem_get_info(device)[0]
-        self.resident = not once and store.bytes_of(images) <= budget
+        self.resident = not stream and store.bytes_of(images) <= budget
         if self.resident:
             regions = int(self._counts.sum())
             self._resident = torch.empty(regions, store.dim, dtype=self._dtype, device=device)

@@ -53,7 +53,8 @@ class Corpus:
         encoder = build_encoder(model, texts).to(device)
         if split := data.reported_split(settings.train_on):  # A fault must show before training.
             encoder.check(question.text for question in data.splits[split])
-        train, heldout = (Examples(q, answers, encoder, data.store, device) for q in (fitted, held))
+        train = Examples(fitted, answers, encoder, data.store, device)
+        heldout = Examples(held, answers, encoder, data.store, device, not train.bank.resident)
         if not len(heldout.answerable):
             raise UserError(
                 f"None of the {len(held)} held-out questions has an answer that occurs in the "
