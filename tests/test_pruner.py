@@ -221,7 +221,7 @@ def test_unusable_arguments_are_refused():
         RankPruner(layer, torch.optim.RMSprop(layer.parameters()), total_steps=9)
     with pytest.raises(ValueError, match="no BTDFusion"):
         RankPruner(layer, Adam(new_layer().parameters()), total_steps=9)
-    for options in ({"strength": -1}, {"total_steps": 0}, {"penalty": "l1"}):
+    for options in ({"strength": -1}, {"total_steps": 0}, {"penalty": "l1"}, {"cuda_graph": True}):
         with pytest.raises(ValueError, match=next(iter(options))):
             RankPruner(layer, Adam(layer.parameters()), **{"total_steps": 9, **options})
 
