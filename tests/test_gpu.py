@@ -100,7 +100,8 @@ def test_the_gpu_trains_the_model_of_the_cpu(
     ],
 )
 def test_graphs_give_the_model_of_plain_steps(cli, command, tmp_path, monkeypatch, calls, flags):
-    command += ["--epochs", 4 if "--text-lr" in flags else 16, *flags]  # An encoder is float32.
+    """Short runs: on this set, 16 epochs amplify even the rounding of float64 to 0.01."""
+    command += ["--epochs", 4 if "--text-lr" in flags else 6, *flags]  # An encoder is float32.
     assert cli(*command, "--out", tmp_path / "graphs")[0] == 0
     assert calls["replay"] > 5
     monkeypatch.setattr(Replay, "__call__", lambda _, function, state, *inputs: function(*inputs))
@@ -150,7 +151,7 @@ def test_an_ordinary_step_does_not_wait_for_the_gpu(
     assert calls["replay"] > 5 * calls["record"] > 0
 
 
-def test_overlapped_passes_extract_the_features_of_the_cpu(cli, table, vision_model, tmp_path):
+def test_the_gpu_extracts_the_features_of_the_cpu(cli, table, vision_model, tmp_path):
     command = ["prepare", table, "--regions", vision_model, "--batch-size", 3]
     stores = []
     for device in ("cpu", "cuda"):
