@@ -111,6 +111,8 @@ class Suite:
         )
         theirs, ours = reading["BLOCK"] / 8, reading["ours"] / len(parts)
         report("reading a batch", theirs, ours)
+        if self.device.type == "cuda":  # It goes on working while the host waits for data.
+            return
         waited, batches = 0.0, corpus.train.batches(parts)
 
         def steps() -> None:
@@ -122,8 +124,7 @@ class Suite:
                 trial.step([(batch, 1 / peer.BATCH)])
 
         total = seconds_of(steps)
-        if self.device.type == "cpu":  # A GPU goes on working meanwhile.
-            print(f"waiting for data takes {waited / total:.1%} of a step")
+        print(f"waiting for data takes {waited / total:.1%} of a step")
 
     def presets(self) -> None:
         """Ten steps with reading, and with the text encoders in training on both sides."""

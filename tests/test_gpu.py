@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUD
 
 @pytest.fixture
 def double_precision(train_command):
-    """Training amplifies rounding. In float64 that stays far below the effect of any mistake."""
+    """Training amplifies rounding. In float64, a short run keeps it below any mistake."""
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
