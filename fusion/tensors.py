@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 TYPICAL_REGIONS = 36
+DRAWS = 1 << 16  # The values that one draw of dropout can take.
 
 
 def check_sizes(input_dims: Sequence[int], output_dim: int, more: bool = False) -> None:
@@ -46,11 +48,13 @@ def check_inputs(inputs: Sequence[Tensor], input_dims: Sequence[int]) -> None:
 
 
 def dropout(x: Tensor, probability: float, training: bool) -> Tensor:
-    """As `F.dropout`, whose Bernoulli draws are slower on a CPU than uniform ones."""
-    if not training or not probability or x.device.type != "cpu":
+    """As `F.dropout`, whose draws take ten times as long on a CPU. torch's seed decides these."""
+    if not training or not probability or x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(x, probability, training)
-    kept = torch.rand_like(x, dtype=torch.float32).ge_(probability)
-    return x * kept.div_(1 - probability).to(x.dtype)
+    count, dropped = x.numel(), min(round(probability * DRAWS), DRAWS - 1)
+    draws = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-count // 4))
+    kept = torch.from_numpy((draws.view(np.uint16)[:count] >= dropped).view(np.uint8))
+    return x * kept.view(x.shape).to(x.dtype).mul_(DRAWS / (DRAWS - dropped))
 
 
 def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
