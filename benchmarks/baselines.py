@@ -1,6 +1,8 @@
 """The other fusions that papers compare with, as factories for the answer model."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -90,6 +92,11 @@ class QuestionOnly(ConcatMlp):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         return super().forward(x, y[..., :0])
+
+
+def blind() -> AbstractContextManager[object]:
+    """Within this, the hints do not see the image either."""
+    return patch.object(AnswerModel, "photos", lambda _, b: b.token_mask[:, :1].float() * 0)
 
 
 def mlb(input_dims: tuple[int, int], output_dim: int, blocks: int = 1200) -> BTDFusion:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import cyclopts
 import numpy as np
 
-from benchmarks.baselines import FACTORIES, start_at
+from benchmarks.baselines import FACTORIES, blind, start_at
 from benchmarks.harness import Bench, spread, with_flags
 from benchmarks.mcan import train_mcan
 from vqa.accuracy.interval import interval
@@ -85,7 +86,8 @@ class Comparison:
                 ranks = self.run(ROWS[OURS], {}, seed)["ranks"]
                 result = bench.run(flags, alter=partial(start_at, ranks=ranks))
             else:
-                result = bench.run(flags, FACTORIES[row.factory])
+                with blind() if row.factory == "question-only" else nullcontext():
+                    result = bench.run(flags, FACTORIES[row.factory])
             path.write_text(json.dumps({**result, "row": row.label, "flags": flags}))
         return json.loads(path.read_text())
 
@@ -97,7 +99,10 @@ class Comparison:
             for name in names
             if row.searches and name in defaults | row.flags
         }
-        return tune(start, lambda flags: self.run(row, flags | ONCE, 0)["heldout_loss"])
+        return tune(start, partial(self.heldout_loss, row))
+
+    def heldout_loss(self, row: Row, flags: Flags) -> float:
+        return self.run(row, flags | ONCE, 0)["heldout_loss"]
 
 
 def tune(best: Flags, heldout_loss: Callable[[Flags], float]) -> Flags:
@@ -122,6 +127,7 @@ def main(
     rows: Sequence[str] = (OURS, "block", "same-size", "unpruned", "question-only"),
     seeds: int = 3,
     search: Sequence[str] = tuple(LADDERS),
+    among: str | None = None,
     text_encoder: str | None = None,
 ) -> None:
     """Print the table.
@@ -132,6 +138,7 @@ def main(
         rows: The rows to make.
         seeds: Runs for each row.
         search: What the rows of other models search, in this order.
+        among: In place of the search, a JSON list of settings, of which they take the best.
         text_encoder: As for `vqa train`.
     """
     comparison = Comparison(data, out, text_encoder)
@@ -143,7 +150,10 @@ def main(
     print(f"| {' | '.join(titles)} | Found by the search |\n" + "|---" * (len(titles) + 1) + "|")
     results: dict[str, np.ndarray] = {}
     for name in rows:
-        flags = comparison.search(ROWS[name], search)
+        if among and ROWS[name].searches:
+            flags = min(json.loads(among), key=partial(comparison.heldout_loss, ROWS[name]))
+        else:
+            flags = comparison.search(ROWS[name], search)
         runs = [comparison.run(ROWS[name], flags, seed) for seed in range(seeds)]
         results[name], paired = np.mean([run["scores"] for run in runs], 0), ""
         if OURS in results and name != OURS:

@@ -1,7 +1,7 @@
 """The answer model: text, region embedding, cells, pooling and classifier."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fusion.tensors import dropout
 from vqa.model import parts
 from vqa.model.aligned import AlignedScores
 from vqa.model.batch import Batch, by_length
+from vqa.model.hints import Hints, masked_mean
 from vqa.model.loss import Loss
 from vqa.model.settings import ModelSettings
 from vqa.model.stages import Pooling, RegionEmbedding, TextStage
@@ -84,12 +85,15 @@ class AnswerModel(nn.Module):
         self.pooling = Pooling(fusion("attention", (hidden, dim), heads, settings), dim, settings)
         self.classifier = fusion("classifier", (hidden, heads * dim), answers, settings)
         self.aligned = AlignedScores(aligned_dim, answers, settings) if aligned_dim else None
+        self.hints: Hints | None = None
+        """Only a model whose training has ended has them."""
         self.register_buffer("prior", torch.zeros(answers))
         for name, value in uncalibrated().items():
             self.register_buffer(name, value)
 
     def forward(self, batch: Batch) -> Output:
-        question = self.text(*self.token_states(batch))  # (B, hidden)
+        states = self.token_states(batch)
+        question = self.text(*states)  # (B, hidden)
         mask = batch.region_mask if batch.image_of is None else batch.region_mask[batch.image_of]
 
         def look(rows: Tensor | slice, width: int) -> tuple[Tensor, Tensor]:
@@ -105,6 +109,8 @@ class AnswerModel(nn.Module):
         logits = self.classifier(question, pooled) + self.prior
         if self.aligned:
             logits = logits + self.aligned(question, batch.aligned, batch.image_of)
+        if self.hints:
+            logits = self.hints(logits, *states, self.photos(batch))
         return Output(logits if self.training else logits / self.temperature, attention)
 
     def token_states(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -112,6 +118,15 @@ class AnswerModel(nn.Module):
             return batch.tokens, batch.token_mask
         assert self.encoder is not None
         return self.encoder.encode(batch.tokens, batch.token_mask)
+
+    def photos(self, batch: Batch) -> Tensor:
+        """The mean region of each question's image."""
+        means = masked_mean(batch.regions, batch.region_mask, self.prior.dtype)
+        return means if batch.image_of is None else means[batch.image_of]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.hints = Hints().to(self.prior) if f"{prefix}hints.weights" in state else None
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _embedded(self, batch: Batch, rows: Tensor | slice, width: int) -> Tensor:
         """The regions of these questions. An image that several share is embedded once."""

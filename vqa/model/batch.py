@@ -49,7 +49,10 @@ def padded(rows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def by_length(
-    function: Callable[[Tensor | slice, int], tuple[Tensor, ...]], mask: Tensor, overhead: int
+    function: Callable[[Tensor | slice, int], tuple[Tensor, ...]],
+    mask: Tensor,
+    overhead: int,
+    parts: int = PARTS,
 ) -> tuple[Tensor, ...]:
     """Join `function(rows, width)` over groups of rows of similar length.
 
@@ -60,7 +63,7 @@ def by_length(
         return function(slice(None), mask.shape[1])
     lengths, order = mask.sum(1).sort(descending=True, stable=True)
     widths, sizes, wasted = [int(lengths[0])], [0], 0
-    for part in lengths.chunk(PARTS):
+    for part in lengths.chunk(parts):
         length, count = int(part[0]), len(part)
         wasted += (widths[-1] - length) * count
         if wasted > overhead:
@@ -69,4 +72,4 @@ def by_length(
     if len(widths) == 1:
         return function(slice(None), widths[0])
     results, back = map(function, order.split(sizes), widths), order.argsort()
-    return tuple(torch.cat(parts).index_select(0, back) for parts in zip(*results, strict=True))
+    return tuple(torch.cat(each).index_select(0, back) for each in zip(*results, strict=True))

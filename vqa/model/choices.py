@@ -13,9 +13,8 @@ from vqa.model.batch import padded
 from vqa.model.ensemble import Model, members_of
 from vqa.model.settings import ModelSettings
 from vqa.model.text.answers import AnswerVectors
-from vqa.model.text.encoder import TextEncoder, present
+from vqa.model.text.encoder import TextEncoder
 from vqa.regions.base import AlignedId
-from vqa.support.threads import batched
 
 Asked = tuple[str, Sequence[str]]
 """A question and its choices."""
@@ -87,12 +86,8 @@ class Chooser:
         return F.normalize(meanings - meanings.mean(0)), meanings.mean(0)
 
     def _meanings_of(self, texts: Sequence[str]) -> Tensor:
-        """The mean state of each text's first tokens."""
-        encoder = self._encoder
-        for part in batched(sorted(set(texts) - self._meanings.keys()), 512):
-            states = encoder([ids[: encoder.max_tokens] for ids in encoder.split(part)])
-            means = states.sum(1) / present(states).sum(1, keepdim=True)
-            self._meanings.update(zip(part, means, strict=True))
+        if new := sorted(set(texts) - self._meanings.keys()):
+            self._meanings.update(zip(new, self._encoder.meanings(new), strict=True))
         return torch.stack([self._meanings[text] for text in texts])
 
 

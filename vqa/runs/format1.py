@@ -58,4 +58,4 @@ def flags(stored: dict[str, Any]) -> dict[str, Any]:
     if "cells" in stored or not stored.keys() >= set(_STORED_FLAGS.split()):
         return stored
     model = {name.replace("_", "-"): value for name, value in MODEL.items()}
-    return {**model, "fit-heldout": False, **stored}
+    return {**model, "fit-heldout": False, "hints": False, **stored}

@@ -54,6 +54,8 @@ def label(reg: float | None) -> str:
 class Calibration:
     temperature: float
     choice_weights: list[float]
+    hint_weights: list[float]
+    """Empty for a model without hints."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ PRESETS: dict[str, Flags] = {
         "embedding-dim": 0,
         "cells": ["none"],
         "sums": 0,
+        "hints": False,
         "epochs": 12,
         "batch-size": 150,
         "answers": 3000,

@@ -16,7 +16,7 @@ EPOCHS, ALIGNED_EPOCHS = (8, 8, 12, 12), (8, 8, 8, 12)  # Aligned scores leave l
 HELDOUT = (0.25, 0.15, 0.1, 0.03)
 MIN_STEPS = 100
 INIT_SHARE = 1 / 3  # Of the epochs, for a model that starts from a trained one.
-FIT_HELDOUT_QUESTIONS = 30_000
+SMALL_SET = 30_000  # Up to so many questions, the held-out ones are fitted too, and hints help.
 
 
 def _at(questions: int, values: tuple[float, ...]) -> float:
@@ -39,10 +39,11 @@ def completed(
     )
     epochs = settings.epochs or (int(INIT_SHARE * epochs) if settings.init else epochs)
     again = settings.fit_heldout
-    again = questions <= FIT_HELDOUT_QUESTIONS if again is None else again
+    again = questions <= SMALL_SET if again is None else again
     again = again and heldout > 0 and settings.select != "round"  # Rounds need held-out data.
+    hints = questions <= SMALL_SET if settings.hints is None else settings.hints
     dropout = round(_at(questions, rates), 2) if model.dropout is None else model.dropout
     return (
-        replace(settings, batch_size=batch_size, epochs=epochs, fit_heldout=again),
+        replace(settings, batch_size=batch_size, epochs=epochs, fit_heldout=again, hints=hints),
         replace(model, dropout=dropout),
     )

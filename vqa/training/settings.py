@@ -48,6 +48,9 @@ class TrainSettings:
     Default: the val split if a test split is reported, else a share by the set's size."""
     fit_heldout: Annotated[bool | None, Parameter(negative="--no-fit-heldout")] = None
     """After the choice, train once more on all questions. Default: by the set's size."""
+    hints: Annotated[bool | None, Parameter(negative="--no-hints")] = None
+    """After training, add each answer's mean question and mean photo as evidence.
+    Default: by the set's size."""
     init: str | None = None
     """A run folder to start from. Its model gets the new answers, and room to grow."""
     seed: int = 0

@@ -59,7 +59,8 @@ class Start:
 
     def fill(self, model: AnswerModel) -> None:
         """Give a fresh model the trained weights. Its answers begin with the trained model's."""
-        old, fresh = self.model.state_dict(), model.state_dict()
+        old = {k: v for k, v in self.model.state_dict().items() if not k.startswith("hints.")}
+        fresh = model.state_dict()
         for name, layer in model.named_modules():
             if isinstance(layer, BTDFusion):
                 keys = {key: f"{name}.{key}" for key in layer.state_dict()}

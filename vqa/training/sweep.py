@@ -20,6 +20,7 @@ from vqa.training.calibration import calibrate, calibration_of, restore
 from vqa.training.checkpoint import Progress, deferred_signals
 from vqa.training.cluster import Cluster
 from vqa.training.corpus import Corpus
+from vqa.training.hints import gather_hints
 from vqa.training.loop import Trial
 from vqa.training.selection import overtaken_by, select, shorter_schedule, strengths
 from vqa.training.settings import TrainSettings
@@ -100,6 +101,7 @@ class Sweep:
                 [self.progress.epochs], self.progress.trial = error.args, None
                 say(f"The model overfits, so it starts again with {self.progress.epochs} epochs.")
         if candidate.finished and self.corpus.heldout:
+            self._add_hints(model, self.corpus)
             calibration = calibrate(model, self.corpus.heldout, settings.part_size)
             candidate = replace(candidate, calibration=calibration)
         elif self.corpus.start:
@@ -117,10 +119,16 @@ class Sweep:
 
     def _kept(self, candidate: Candidate, model: AnswerModel, corpus: Corpus) -> Candidate:
         if candidate.calibration:
+            if candidate.calibration.hint_weights:
+                self._add_hints(model, corpus)
             restore(model, candidate.calibration)
         if candidate.history and self.cluster.is_first:
             self.keep(candidate, model, corpus)
         return candidate
+
+    def _add_hints(self, model: AnswerModel, corpus: Corpus) -> None:
+        if self.settings.hints and not model.hints:
+            model.hints = gather_hints(model, corpus.train, corpus.encoder)
 
     def _train(
         self,

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from vqa.model.batch import by_length
+from vqa.model.batch import PARTS, by_length
 from vqa.model.text.tokens import Splitter
 from vqa.support.device import upload
+from vqa.support.threads import batched
 
 Tokens = Sequence[Sequence[int]]
+PART_SIZE = 32  # Questions. Padding costs an encoder more than a new shape does.
 
 
 class TextEncoder(nn.Module, Splitter):
@@ -51,13 +53,21 @@ class TextEncoder(nn.Module, Splitter):
             missing = mask.shape[1] - width if self.per_token else 0
             return F.pad(states, (0, 0, 0, missing)), F.pad(kept, (0, missing))
 
-        states, kept = by_length(run, mask, self.overhead)
+        states, kept = by_length(run, mask, self.overhead, max(PARTS, len(ids) // PART_SIZE))
         return states, kept
 
     @torch.no_grad()
     def forward(self, tokens: Tokens) -> Tensor:
         """The frozen states (questions, T, dim) on the encoder's device, with zeros as padding."""
         return self.frozen_states(*self.padded(tokens))
+
+    def meanings(self, texts: Sequence[str]) -> Tensor:
+        """(texts, dim): the mean state of each text's first tokens."""
+        means = []
+        for part in batched(texts, 512):
+            states = self([ids[: self.max_tokens] for ids in self.split(part)])
+            means.append(states.sum(1) / present(states).sum(1, keepdim=True))
+        return torch.cat(means)
 
     def frozen_states(self, ids: Tensor, mask: Tensor) -> Tensor:
         states, mask = self.encode(ids, mask)
