@@ -150,6 +150,7 @@ def prepared(tmp_path_factory, table, vision_model):
 def train_command(prepared, text_model):
     sizes = ["--blocks", "24", "--attention-blocks", "4", "--hidden-dim", "32"]
     sizes += ["--cell-blocks", "6", "--embedding-dim", "16"]
+    sizes += ["--no-hints"]  # They alone would solve these questions, and hide a broken model.
     return ["train", "--data", str(prepared), "--text-encoder", str(text_model), *sizes]
 
 

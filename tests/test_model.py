@@ -194,5 +194,6 @@ def test_more_questions_get_larger_batches_and_less_dropout(questions, more):
 
 
 def test_flags_override_the_defaults_of_a_size():
-    given = TrainSettings(epochs=2, batch_size=7, fit_heldout=True), ModelSettings(dropout=0.0)
+    settings = TrainSettings(epochs=2, batch_size=7, fit_heldout=True, hints=True)
+    given = settings, ModelSettings(dropout=0.0)
     assert completed(*given, 444_000, 1) == given

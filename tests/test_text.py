@@ -103,7 +103,7 @@ def test_the_paper_preset_prunes_and_its_run_stands_alone(
     assert "--text-encoder FOLDER" in cli(*command)[2]
     encoder = skip_thought[0] if source == "files" else "gru"
     flags = ["--gru-size", 8, "--reg", 0.1, 0.2, "--epochs", 40, "--batch-size", 16, "--lr", 0.01]
-    assert cli(*command, "--text-encoder", encoder, *flags)[0] == 0
+    assert cli(*command, "--text-encoder", encoder, *flags, "--patience", 40)[0] == 0
     shutil.rmtree(skip_thought[0])
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert summary["accuracy"] > 90 and summary["columns"] < 70
