@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import COLORS, QUESTIONS, write_bert
+from conftest import COLORS, QUESTIONS, signal_at, write_bert
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
@@ -19,6 +19,7 @@ from vqa.model.hints import Space
 from vqa.model.text.encoder import present
 from vqa.regions.base import ExtractorId, Regions
 from vqa.runs.run import Run
+from vqa.support.errors import Interrupted
 from vqa.training.hints import whiten
 
 DIM, KINDS = 48, 150
@@ -53,9 +54,9 @@ def rare(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory, text_model):
-    def run(data, **flags):
+    def run(data, out=None, **flags):
         flags = {"epochs": 3, "device": "cpu", "text_encoder": text_model, **SIZES, **flags}
-        return vqa.train(data, tmp_path_factory.mktemp("run"), **flags)
+        return vqa.train(data, out or tmp_path_factory.mktemp("run"), **flags)
 
     return run
 
@@ -65,9 +66,10 @@ def trained(train, rare):
     return train(rare, seeds=2)
 
 
-def test_they_teach_answers_that_have_few_examples(trained, train, rare):
-    assert trained.summary["accuracy"] > 90 > 30 > train(rare, hints=False).summary["accuracy"]
-    assert vqa.evaluate(trained.folder).overall == trained.summary["accuracy"]
+def test_they_teach_answers_that_have_few_examples(train, rare, device):
+    hinted, plain = (train(rare, hints=hints, device=device.type) for hints in (None, False))
+    assert hinted.summary["accuracy"] > 90 and plain.summary["accuracy"] < 30
+    assert vqa.evaluate(hinted.folder).overall == hinted.summary["accuracy"]
 
 
 def test_the_tables_are_the_means_over_all_fitted_questions(trained, rare):
@@ -156,3 +158,14 @@ def test_without_heldout_questions_only_a_start_can_weigh_them(trained, train, r
     before = members_of(Run.load(trained.folder).model)[0].hints
     assert again.summary["heldout_loss"] is None and again.summary["accuracy"] > 90
     assert torch.equal(Run.load(again.folder).model.hints.weights, before.weights)
+
+
+def test_a_resumed_run_has_the_same_hints(trained, train, rare, tmp_path, monkeypatch):
+    """The signal comes in the final model's training, which takes the stored weights."""
+    signal_at(monkeypatch, 50)  # The model before it takes fewer steps.
+    with pytest.raises(Interrupted):
+        train(rare, out=tmp_path)
+    monkeypatch.undo()
+    resumed = Run.load(train(rare, out=tmp_path, resume=True).folder).model
+    whole = members_of(Run.load(trained.folder).model)[0]
+    assert_close(resumed.hints.state_dict(), whole.hints.state_dict(), atol=0, rtol=0)

@@ -28,7 +28,8 @@ def _double_precision(train_command):
 
 @pytest.fixture(scope="module")
 def command(train_command):
-    return [*train_command, *map(str, FLAGS), "--device", "cpu", "--precision", "float32"]
+    hinted = [flag for flag in train_command if flag != "--no-hints"]
+    return [*hinted, *map(str, FLAGS), "--device", "cpu", "--precision", "float32"]
 
 
 @pytest.fixture(scope="module")
