@@ -151,7 +151,10 @@ def main(
     results: dict[str, np.ndarray] = {}
     for name in rows:
         if among and ROWS[name].searches:
-            flags = min(json.loads(among), key=partial(comparison.heldout_loss, ROWS[name]))
+            flags, *others = given = json.loads(among)
+            flags = (
+                min(given, key=partial(comparison.heldout_loss, ROWS[name])) if others else flags
+            )
         else:
             flags = comparison.search(ROWS[name], search)
         runs = [comparison.run(ROWS[name], flags, seed) for seed in range(seeds)]
