@@ -58,7 +58,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         content = self.do_HEAD()
-        self.server.sent += self.wfile.write(content[: self.server.limit])
+        self.server.sent += len(part := content[: self.server.limit])  # Before a client can finish.
+        self.wfile.write(part)
         if len(content) > self.server.limit:
             self.server.hang_up.wait(30)
 

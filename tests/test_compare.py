@@ -52,7 +52,9 @@ def fit(text_model):
         steps = {"reg": 0, "epochs": 6, "batch_size": 16, "lr": 0.02, "seed": seed}
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("vqa.pages.report.write_report", lambda *_, **__: None)
-            return vqa.train(data, out, text_encoder=text_model, **sizes, **steps).folder
+            return vqa.train(
+                data, out, text_encoder=text_model, hints=False, **sizes, **steps
+            ).folder
 
     return train
 

@@ -26,7 +26,7 @@ def test_block_trains_and_loads_from_the_command_line(cli, train_command, tmp_pa
 @pytest.mark.parametrize("name", [name for name in FACTORIES if name != "btd"])
 def test_each_baseline_learns_through_the_factory(name, prepared, text_model, tmp_path):
     model = ModelSettings(text_encoder=str(text_model), hidden_dim=16)
-    settings = TrainSettings(reg=(0,), epochs=10, batch_size=32)
+    settings = TrainSettings(reg=(0,), epochs=10, batch_size=32, hints=False)
     summary = train(prepared, tmp_path, settings, model, fusion=FACTORIES[name])
     assert (summary["accuracy"] > 70) == (name != "question-only")
     with pytest.raises(UserError, match="custom fusion"):
