@@ -48,7 +48,7 @@ def check_inputs(inputs: Sequence[Tensor], input_dims: Sequence[int]) -> None:
 
 
 def dropout(x: Tensor, probability: float, training: bool) -> Tensor:
-    """As `F.dropout`, whose draws take ten times as long on a CPU. torch's seed decides these."""
+    """As `F.dropout`, whose draws are slower on a CPU than NumPy's. torch's seed decides these."""
     if not training or not probability or x.device.type != "cpu" or torch.compiler.is_compiling():
         return F.dropout(x, probability, training)
     count, dropped = x.numel(), min(round(probability * DRAWS), DRAWS - 1)
